@@ -1,0 +1,144 @@
+"""Writing any state to one file, atomically, and reading it back without running code.
+
+The file is an uncompressed ZIP, so each member has a CRC-32: `header.json`, then `.npy` arrays.
+"""
+
+import glob
+import json
+import os
+import secrets
+import struct
+import tokenize
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+from numpy.lib import format as npy
+
+FORMAT, VERSION = "relive", 1
+FilePath = str | os.PathLike[str]
+
+_HEADER = "header.json"
+_MAX_HEADER_BYTES = 1 << 26
+_CHUNK_BYTES = 1 << 20  # stays in the cache between its checksum and its copy
+_SIGNS_OF_DAMAGE = (
+    *(zipfile.BadZipFile, struct.error, tokenize.TokenError, EOFError, OSError, SyntaxError),
+    *(ValueError, TypeError, LookupError, AttributeError, OverflowError, RuntimeError),
+)
+
+
+class CheckpointError(ValueError):
+    """A file is not a whole saved buffer that this release can read."""
+
+
+@contextmanager
+def replacing(path: FilePath) -> Iterator[IO[bytes]]:
+    """A new file that takes the place of `path` once the block ends and it is on the disk."""
+    path = Path(path).expanduser().resolve()
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder; give the path of a file")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for leftover in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}.partial"):
+        leftover.unlink(missing_ok=True)
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the names in a folder survive a power cut. Windows cannot open a folder."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def write(file: IO[bytes], header: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
+    """Write plain values, and contiguous arrays or byte tensors, a small piece at a time."""
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(_HEADER, json.dumps({"format": FORMAT, "version": VERSION, **header}))
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                shape, dtype = _form(array)
+                about = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+                npy.write_array_header_1_0(member, about)
+                for piece in _pieces(array):
+                    member.write(piece.cpu().numpy().data)
+
+
+class Archive:
+    """An open file. Checksums are verified as its members are read."""
+
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+        with archive.open(_HEADER) as member:
+            self.header = json.loads(member.read(_MAX_HEADER_BYTES))
+
+    def read_into(self, name: str, target: Any) -> None:
+        """Fill a contiguous array or byte tensor, whose shape and dtype the member must have."""
+        with self._archive.open(f"{name}.npy") as member:
+            npy.read_magic(member)
+            shape, _, dtype = npy.read_array_header_1_0(member)
+            if (shape, dtype) != _form(target):
+                raise ValueError(f"{name} is {(shape, dtype)}, expected {_form(target)}")
+            for piece in _pieces(target):
+                data = np.frombuffer(member.read(len(piece)), np.uint8)
+                if piece.is_cpu:
+                    piece.numpy()[:] = data
+                else:
+                    piece.copy_(torch.tensor(data))
+            if member.read(1):
+                raise ValueError(f"{name} is longer than its shape")
+
+
+@contextmanager
+def reading(file: IO[bytes], name: FilePath) -> Iterator[Archive]:
+    """Open a saved file. Whatever damage the block trips over becomes a `CheckpointError`."""
+    if file.read(2) != b"PK":
+        raise CheckpointError(f"{name} is not a saved relive buffer")
+    try:
+        with zipfile.ZipFile(file) as members:
+            archive = Archive(members) if _HEADER in members.namelist() else None
+            if archive is None or archive.header.get("format") != FORMAT:
+                raise CheckpointError(f"{name} is not a saved relive buffer")
+            check_version(name, archive.header["version"], VERSION)
+            yield archive
+    except CheckpointError:
+        raise
+    except _SIGNS_OF_DAMAGE as error:
+        raise CheckpointError(f"{name} is truncated or corrupt: {error!r}") from error
+
+
+def check_version(name: FilePath, found: int, newest: int) -> None:
+    """Refuse what a later release wrote."""
+    if found > newest:
+        raise CheckpointError(
+            f"{name} has the newer format version {found}, and this release reads up to "
+            f"{newest}; upgrade relive"
+        )
+
+
+def _form(array: Any) -> tuple[tuple[int, ...], np.dtype]:
+    return tuple(array.shape), array.dtype if isinstance(array, np.ndarray) else np.dtype(np.uint8)
+
+
+def _pieces(array: Any) -> tuple[torch.Tensor, ...]:
+    flat = array.reshape(-1)
+    if not len(flat):
+        return ()
+    return (torch.from_numpy(flat.view(np.uint8)) if isinstance(flat, np.ndarray) else flat).split(
+        _CHUNK_BYTES
+    )

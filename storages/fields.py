@@ -1,0 +1,236 @@
+"""One named array: its dtype and shape, and how a value is cast into it without loss."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from storages import checks
+
+Array = np.ndarray | torch.Tensor
+
+_NUMPY_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
+_HOST_DTYPES = {
+    getattr(torch, name): np.dtype(name)
+    for name in [*_NUMPY_NAMES.split(), "complex64", "complex128"]
+} | {torch.bfloat16: np.dtype("V2")}  # NumPy has no bfloat16, so the host holds its raw bytes
+_SHORT_NAMES = {"float": "float32", "int": "int32"}
+
+
+def dtype_name(dtype: Any) -> str:
+    """The name that NumPy and torch share for a dtype of either."""
+    if isinstance(dtype, torch.dtype):
+        return str(dtype).removeprefix("torch.")
+    return _SHORT_NAMES.get(dtype, dtype) if isinstance(dtype, str) else np.dtype(dtype).name
+
+
+def _torch_dtype(name: str, dtype: Any) -> torch.dtype:
+    try:
+        found = getattr(torch, dtype_name(dtype), None)
+    except TypeError:
+        found = None
+    if not isinstance(found, torch.dtype) or found not in _HOST_DTYPES:
+        raise ValueError(f"{name} has dtype {dtype!r}, but only numbers and bools can be stored")
+    return found
+
+
+class Declaration(NamedTuple):
+    """What a user said about a field; None leaves it to the first value."""
+
+    dtype: torch.dtype | None = None
+    shape: tuple[int, ...] | None = None
+    default: Any = None
+
+    def to_json(self) -> list[Any]:
+        """A form that `declare` reads back."""
+        dtype = None if self.dtype is None else dtype_name(self.dtype)
+        return [dtype, self.shape, None if self.default is None else self.default.tolist()]
+
+
+def declare(fields: Mapping[str, Any] | None) -> dict[str, Declaration]:
+    """Check `{name: dtype or (dtype, shape) or (dtype, shape, default)}`."""
+    if not isinstance(fields, Mapping | None):
+        raise ValueError(f"fields must be a dict of name: (dtype, shape, default), got {fields!r}")
+    declared = {}
+    for name, given in (fields or {}).items():
+        parts = given if isinstance(given, tuple | list) else (given,)
+        if not isinstance(name, str) or not 1 <= len(parts) <= 3:
+            raise ValueError(
+                f"fields[{name!r}] must be name: (dtype, shape, default), got {given!r}"
+            )
+        label = f"fields[{name!r}]"
+        dtype, shape, default = Declaration(*parts)
+        if dtype is not None:
+            dtype = _torch_dtype(label, dtype)
+        if shape is not None:
+            sizes = shape if isinstance(shape, tuple | list) else (shape,)
+            shape = tuple(checks.integer(f"the shape of {label}", size, low=0) for size in sizes)
+        if default is not None:
+            label = f"the default of {label}"
+            default = as_array(label, default)
+            shape = tuple(default.shape) if shape is None else shape
+            field = Field.infer(label, default, (), Declaration(dtype, shape))
+            dtype, default = field.dtype, field.filled_with(default)
+        declared[name] = Declaration(dtype, shape, default)
+    return declared
+
+
+@dataclass(frozen=True)
+class Field:
+    """The dtype and shape of one leaf in one cell."""
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...] = ()
+
+    @classmethod
+    def infer(
+        cls, name: str, value: Any, lead: tuple[int, ...], declared: Declaration | None = None
+    ) -> "Field":
+        """The field for `value`, whose first axes are `lead`. float64 becomes float32."""
+        dtype, shape, _ = declared or Declaration()
+        value = as_array(name, value)
+        if tuple(value.shape[: len(lead)]) != lead:
+            raise ValueError(f"{name} has shape {tuple(value.shape)}, but must start with {lead}")
+        if dtype is None:
+            dtype = _torch_dtype(name, value.dtype)
+            dtype = torch.float32 if dtype == torch.float64 else dtype
+        return cls(name, dtype, tuple(value.shape[len(lead) :]) if shape is None else shape)
+
+    @classmethod
+    def from_json(cls, name: str, dtype: str, shape: list[int]) -> "Field":
+        """The inverse of `to_json`."""
+        sizes = tuple(checks.integer(f"the shape of {name}", size, low=0) for size in shape)
+        return cls(name, _torch_dtype(name, dtype), sizes)
+
+    def to_json(self) -> list[Any]:
+        """Name, dtype and shape as plain values."""
+        return [self.name, dtype_name(self.dtype), list(self.shape)]
+
+    @cached_property
+    def nbytes(self) -> int:
+        """The bytes of one value."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def host_dtype(self) -> np.dtype:
+        """The NumPy dtype that holds this field."""
+        return _HOST_DTYPES[self.dtype]
+
+    def cast(self, value: Any, lead: tuple[int, ...] = ()) -> np.ndarray:
+        """A checked copy of `value`, whose first axes are `lead`."""
+        target = np.empty(lead + self.shape, self.host_dtype)
+        copy_checked(self.name, target, value)
+        return target
+
+    def filled_with(self, value: Array) -> torch.Tensor:
+        """One value of this field, which `value` is broadcast to."""
+        source = as_tensor(self.name, value)
+        try:
+            source = source.broadcast_to(self.shape)
+        except RuntimeError:
+            raise _wrong_shape(self.name, source, self.shape) from None
+        return wrap(self.cast(source))
+
+
+def wrap(array: np.ndarray) -> torch.Tensor:
+    """A tensor that shares a host array's memory."""
+    if array.dtype.kind == "V":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def as_array(name: str, value: Any) -> Array:
+    """`value` as it is if it is an array or a tensor, and otherwise as an array."""
+    if isinstance(value, torch.Tensor):
+        return value
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ValueError(f"{name} is not an array: {error}") from None
+    if array.dtype.kind not in "biufc":
+        raise ValueError(f"{name} must hold numbers or bools, got {value!r:.60}")
+    return array
+
+
+def as_tensor(name: str, value: Any) -> torch.Tensor:
+    """`value` as a tensor outside any autograd graph."""
+    array = as_array(name, value)
+    if isinstance(array, torch.Tensor):
+        return array.detach()
+    native = _HOST_DTYPES[_torch_dtype(name, array.dtype)]
+    return torch.from_numpy(np.require(array, native, "CW"))
+
+
+def as_numpy(name: str, value: Any) -> np.ndarray:
+    """`value` as a host array of real numbers or bools."""
+    if isinstance(value, torch.Tensor):
+        value = (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
+    elif type(value) is not np.ndarray:
+        value = as_array(name, value)
+    if value.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must hold real numbers, got dtype {value.dtype}")
+    return value
+
+
+def as_ids(name: str, value: Any) -> np.ndarray:
+    """`value` as a fresh int64 array."""
+    ids = as_numpy(name, value)
+    if ids.dtype.kind not in "iu" and ids.size:
+        raise ValueError(f"{name} must hold integers, got dtype {ids.dtype}")
+    return ids.astype(np.int64)
+
+
+def copy_checked(name: str, target: Array, value: Any) -> None:
+    """Copy `value` into `target`. Floats may round; any other loss raises `ValueError`."""
+    source = value if type(value) is np.ndarray else as_array(name, value)
+    if source.shape != target.shape:
+        raise _wrong_shape(name, source, tuple(target.shape))
+    if isinstance(target, np.ndarray):
+        # The usual cases stay in NumPy, whose calls cost a tenth of torch's.
+        if isinstance(source, torch.Tensor) and source.dtype is not torch.bfloat16:
+            source = source.numpy(force=True)
+        if isinstance(source, np.ndarray):
+            if source.dtype == target.dtype:
+                target[...] = source
+                return
+            if source.dtype.kind == target.dtype.kind == "f" and _rounds_into(target, source):
+                return
+        target = wrap(target)
+    target.copy_(_cast(name, as_tensor(name, source), target.dtype))
+
+
+@np.errstate(all="ignore", over="raise")
+def _rounds_into(target: np.ndarray, source: np.ndarray) -> bool:
+    try:
+        target[...] = source
+    except FloatingPointError:
+        return False
+    return True
+
+
+def _cast(name: str, source: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if source.dtype == dtype:
+        return source
+    if source.is_complex() and not dtype.is_complex:
+        raise ValueError(f"{name} is complex, but is stored as {dtype_name(dtype)}")
+    cast = source.to(dtype)
+    if dtype.is_complex or (dtype.is_floating_point and source.is_floating_point()):
+        lost = cast.isfinite() != source.isfinite()
+    else:  # a round trip alone misses -1 -> 255 -> -1
+        lost = (cast.to(source.dtype) != source) | (cast.float() != source.float())
+    if lost.any():
+        first = int(lost.flatten().nonzero()[0])
+        raise ValueError(
+            f"{name} holds {source.flatten()[first].item()}, which its stored dtype "
+            f"{dtype_name(dtype)} cannot hold; declare a wider dtype in fields="
+        )
+    return cast
+
+
+def _wrong_shape(name: str, value: Array, shape: tuple[int, ...]) -> ValueError:
+    return ValueError(f"{name} has shape {tuple(value.shape)}, expected {shape}")

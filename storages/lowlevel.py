@@ -1,0 +1,134 @@
+"""Compiling, prefetching and raw copies, under plain names for the kernels above."""
+
+import functools
+import math
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+from numpy.typing import DTypeLike
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+CACHE_LINE = 64
+
+# Kernels never allocate, so they run without Numba's reference counting.
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_BYTE_POINTER = ir.IntType(8).as_pointer()
+_INT32 = ir.IntType(32)
+
+
+@functools.cache
+def _kernel_checksum() -> int:
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return zlib.crc32(
+        b"".join(text for text in sources if b"@kernel" in text or b"@inline" in text)
+    )
+
+
+def _compile(function: Any, nogil: bool) -> Any:
+    # Numba's cache watches only a function's own file, and would miss an edit to what it calls.
+    function.__qualname__ += f"_{_kernel_checksum():08x}"
+    return numba.njit(cache=True, nogil=nogil, **_OPTIONS)(function)
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function on first use, and cache it on disk.
+
+    `@kernel` keeps the GIL: winning it back from a busy thread takes longer than index work does.
+    """
+    return _compile(function, nogil=False)
+
+
+def kernel_without_gil(function: Function) -> Function:
+    """Like `kernel`, for a long copy that other threads should not wait for."""
+    return _compile(function, nogil=True)
+
+
+def inline(function: Function) -> Function:
+    """Compile a function that only kernels call."""
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.ndarray:
+    """Return zeros that start on a cache line. Pages take memory only once they are written."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(nbytes + CACHE_LINE, np.uint8)
+    start = -raw.ctypes.data % CACHE_LINE
+    return raw[start : start + nbytes].view(dtype).reshape(shape)
+
+
+def _call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(returns, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def _pointer(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, _BYTE_POINTER)
+
+
+@inline
+def address(array: np.ndarray, index: int) -> int:
+    """The address of `array[index]`."""
+    return int(np.intp(array.ctypes.data) + index * array.strides[0])
+
+
+@intrinsic
+def prefetch(_: Any, at: Any) -> Any:
+    """Start loading the cache line at an address, without waiting for it."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        for_reading, keep_cached, as_data = _INT32(0), _INT32(3), _INT32(1)
+        line = _pointer(builder, values[0])
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, keep_cached, as_data)
+
+    return types.void(types.intp), generate
+
+
+@intrinsic
+def copy_bytes(_: Any, target: Any, source: Any, nbytes: Any) -> Any:
+    """`memcpy` between two addresses."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        to, origin = _pointer(builder, values[0]), _pointer(builder, values[1])
+        cgutils.raw_memcpy(builder, to, origin, values[2], 1)
+
+    return types.void(types.intp, types.intp, types.intp), generate
+
+
+@intrinsic
+def zero_bytes(_: Any, target: Any, nbytes: Any) -> Any:
+    """`memset` to zero at an address."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        cgutils.memset(builder, _pointer(builder, values[0]), values[1], 0)
+
+    return types.void(types.intp, types.intp), generate
+
+
+@intrinsic
+def same_bytes(_: Any, left: Any, right: Any, nbytes: Any) -> Any:
+    """Whether the bytes at two addresses are equal."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        first, second = _pointer(builder, values[0]), _pointer(builder, values[1])
+        order = _call(builder, "memcmp", _INT32, first, second, values[2])
+        return builder.icmp_signed("==", order, _INT32(0))
+
+    return types.boolean(types.intp, types.intp, types.intp), generate
+
+
+@intrinsic
+def count_ones(_: Any, word: Any) -> Any:
+    """The number of set bits in a 64-bit word."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ctpop(values[0])
+
+    return types.int64(types.int64), generate

@@ -1,0 +1,138 @@
+"""The priority of each item, as mass in a sum tree. It knows ids, and nothing of data or ERE."""
+
+import math
+
+import numpy as np
+
+from storages import sum_tree
+from storages.items import id_in_slot
+from storages.lowlevel import address, kernel, prefetch
+from storages.ring import Cursor
+from storages.sum_tree import ROOT, cover, descend, first_leaf, refresh
+
+MAX_MASS = 1e290  # so that no sum of masses overflows
+
+
+class Priorities:
+    """Masses `priority ** alpha`. A slot has mass exactly when it holds an item."""
+
+    def __init__(self, cursor: Cursor) -> None:
+        self._cursor = cursor
+        self.tree = sum_tree.new_tree(cursor.slots)
+        self.masses = sum_tree.leaves(self.tree)[: cursor.slots]
+        self._cover = np.empty(sum_tree.MAX_COVER, np.int64)
+
+    def assign(self, masses: np.ndarray) -> None:
+        """Replace the masses of the first slots, in O(N)."""
+        self.masses[: len(masses)] = masses
+        sum_tree.rebuild(self.tree)
+
+    def rebuild(self, has_item: np.ndarray) -> None:
+        """Rebuild the tree after `masses` was loaded."""
+        in_range = self.masses.min() >= 0 and self.masses.max() <= MAX_MASS
+        if not in_range or not np.array_equal(self.masses > 0, has_item):
+            raise ValueError("its priorities do not match its items")
+        sum_tree.rebuild(self.tree)
+
+    def follow(self, changes: np.ndarray, count: int, mass: float) -> None:
+        """Give new items `mass`, and clear those that are gone. Uses `changes` as scratch."""
+        _follow(self.tree, changes, count, mass)
+
+    def update(self, ids: np.ndarray, errors: np.ndarray, epsilon: float, alpha: float) -> float:
+        """Set the priorities of the live ids, and return the largest one set, or 0.
+
+        Returns NaN, and changes nothing, if an id was not given out or a mass is not finite.
+        """
+        cursor = self._cursor
+        scratch = np.empty(len(ids), np.int64), np.empty(len(ids))
+        return _update(
+            self.tree, cursor.slots, cursor.start, cursor.end, ids, errors, epsilon, alpha, *scratch
+        )
+
+    def draw(
+        self, start: int, beta: float, randoms: np.ndarray, ids: np.ndarray, weights: np.ndarray
+    ) -> None:
+        """Fill `ids` by priority from the items at or after id `start`, and their `weights`."""
+        cursor = self._cursor
+        _draw(self.tree, self._cover, cursor.slots, start, cursor.end, beta, randoms, ids, weights)
+
+
+@kernel
+def _follow(tree: np.ndarray, changes: np.ndarray, count: int, mass: float) -> None:
+    for i in range(count):
+        node = first_leaf(tree) + max(changes[i], ~changes[i])
+        tree[node] = mass if changes[i] >= 0 else 0.0
+        changes[i] = node
+    refresh(tree, changes, count)
+
+
+@kernel
+def _update(
+    tree: np.ndarray,
+    slots: int,
+    start: int,
+    end: int,
+    ids: np.ndarray,
+    errors: np.ndarray,
+    epsilon: float,
+    alpha: float,
+    nodes: np.ndarray,
+    masses: np.ndarray,
+) -> float:
+    for i in range(len(ids)):
+        nodes[i] = first_leaf(tree) + ids[i] % slots
+        prefetch(address(tree, nodes[i]))
+        masses[i] = (abs(errors[i]) + epsilon) ** alpha
+        if not (masses[i] <= MAX_MASS and 0 <= ids[i] < end):
+            return math.nan
+    count = 0
+    for i in range(len(ids)):
+        if ids[i] >= start and tree[nodes[i]] > 0:
+            tree[nodes[i]] = masses[i]
+            nodes[count] = nodes[i]
+            count += 1
+    largest = 0.0
+    for i in range(count):  # read back, so that only the last of duplicate ids counts
+        largest = max(largest, tree[nodes[i]])
+    refresh(tree, nodes, count)
+    return largest ** (1 / alpha)
+
+
+@kernel
+def _draw(
+    tree: np.ndarray,
+    window: np.ndarray,
+    slots: int,
+    start: int,
+    end: int,
+    beta: float,
+    randoms: np.ndarray,
+    ids: np.ndarray,
+    weights: np.ndarray,
+) -> None:
+    head = end % slots
+    tail = head - (end - start)
+    count = cover(tree, max(tail, 0), head, window, np.int64(0))
+    if tail < 0:
+        count = cover(tree, tail + slots, np.int64(slots), window, count)
+    total = 0.0
+    for i in range(count):
+        total += tree[window[i]]
+
+    # One draw from each of len(ids) equal strata. They rise, so one pass places them all.
+    nodes, masses = ids, randoms
+    part, passed, stratum = 0, 0.0, total / len(ids)
+    for i in range(len(ids)):
+        target = (i + randoms[i]) * stratum
+        while part < count - 1 and passed + tree[window[part]] <= target:
+            passed += tree[window[part]]
+            part += 1
+        nodes[i], masses[i] = window[part], target - passed
+    descend(tree, nodes, masses)
+
+    least = tree[ROOT]
+    for node in nodes:
+        least = min(least, tree[node])
+    for i in range(len(ids)):
+        weights[i] = (least / tree[nodes[i]]) ** beta
+        ids[i] = id_in_slot(nodes[i] - first_leaf(tree), slots, end, head)

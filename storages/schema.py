@@ -1,0 +1,168 @@
+"""How the values of a step are nested, and the field of each leaf."""
+
+from collections import namedtuple
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import optree
+
+from storages.fields import Declaration, Field
+
+GROUPS = ("obs", "action", "extras", "state")
+
+
+def _is_leaf(value: Any) -> bool:
+    return not isinstance(value, dict | tuple)  # so a list of numbers is one array
+
+
+def named_leaves(root: str, value: Any) -> dict[str, Any]:
+    """The leaves of nested dicts and tuples, by dotted name."""
+    paths, leaves, _ = optree.tree_flatten_with_path(value, _is_leaf, none_is_leaf=True)
+    named = {".".join([root, *map(str, path)]): leaf for path, leaf in zip(paths, leaves)}
+    if len(named) < len(leaves):
+        raise ValueError(f"two leaves of {root} have the same dotted name, among {list(named)}")
+    return named
+
+
+class Nest:
+    """The nesting of one value, such as an observation, and the fields of its leaves."""
+
+    def __init__(self, root: str, example: Any, fields: Mapping[str, Field]) -> None:
+        self.root = root
+        self.spec = optree.tree_structure(example, _is_leaf, none_is_leaf=True)
+        self.fields = [fields[name] for name in named_leaves(root, example)]
+        self._nesting = _encode(example)
+
+    @classmethod
+    def infer(
+        cls, root: str, example: Any, lead: tuple[int, ...], declared: Mapping[str, Declaration]
+    ) -> "Nest":
+        """The nest of `example`, whose leaves start with the axes `lead`."""
+        example = _with_plain_dicts(example)
+        leaves = named_leaves(root, example).items()
+        return cls(root, example, {n: Field.infer(n, v, lead, declared.get(n)) for n, v in leaves})
+
+    @classmethod
+    def from_json(cls, root: str, nesting: Any, fields: list[Any]) -> "Nest":
+        """The inverse of `to_json`."""
+        return cls(root, _decode(nesting), {field[0]: Field.from_json(*field) for field in fields})
+
+    def to_json(self) -> list[Any]:
+        """The nesting and the fields as plain values."""
+        return [self._nesting, [field.to_json() for field in self.fields]]
+
+    def flatten(self, value: Any, label: str | None = None) -> list[Any]:
+        """The leaves of `value`, matched by name. Raises for a missing or unknown one."""
+        given = named_leaves(self.root, value)
+        names = [field.name for field in self.fields]
+        faults = [f"lacks {name}" for name in names if name not in given]
+        faults += [f"has the unknown field {name}" for name in given if name not in names]
+        if faults:
+            raise ValueError(
+                f"{label or self.root} {', '.join(faults)}; the stored fields are {names}"
+            )
+        return [given[name] for name in names]
+
+
+def _with_plain_dicts(value: Any) -> Any:
+    """optree orders the leaves of a dict by key, but those of an OrderedDict as they came."""
+    if isinstance(value, dict):
+        return {key: _with_plain_dicts(item) for key, item in value.items()}
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(map(_with_plain_dicts, value))
+    return value
+
+
+def _encode(value: Any) -> Any:
+    """The nesting of `value` as JSON, with null for a leaf."""
+    if isinstance(value, dict):
+        if not all(isinstance(key, str | int) for key in value):
+            raise ValueError(f"dict keys must be strings or integers, got {list(value)}")
+        return {"dict": [[key, _encode(item)] for key, item in value.items()]}
+    if isinstance(value, tuple):
+        return {"tuple": list(map(_encode, value)), "names": getattr(value, "_fields", None)}
+    return None
+
+
+def _decode(nesting: Any) -> Any:
+    if nesting is None:
+        return 0
+    if "dict" in nesting:
+        return {key: _decode(item) for key, item in nesting["dict"]}
+    items, names = tuple(map(_decode, nesting["tuple"])), nesting["names"]
+    return namedtuple("Nest", names)(*items) if names else items
+
+
+def qualify(declared: Mapping[str, Declaration]) -> dict[str, Declaration]:
+    """Key the declarations of a step by full name: a bare name is an extra."""
+    qualified = {}
+    for name, declaration in declared.items():
+        root = name.partition(".")[0]
+        if root in ("reward", "next_obs", "terminated", "truncated"):
+            raise ValueError(f"fields cannot declare {name}: only obs, action, state and extras")
+        full = name if root in GROUPS else f"extras.{name}"
+        if declaration.default is not None and full.rpartition(".")[0] != "extras":
+            raise ValueError(
+                f"fields gives {name} a default, which only a top-level extra can have"
+            )
+        qualified[full] = declaration
+    return qualified
+
+
+class Schema:
+    """The nests of a step. Its leaves are ordered obs, action, extras, state, next_obs."""
+
+    def __init__(
+        self, nests: Sequence[Nest], declared: Mapping[str, Declaration], batched: bool
+    ) -> None:
+        self.batched = batched
+        self.obs, self.action, self.extras, self.state = self.nests = nests
+        self.fields = [field for nest in nests for field in nest.fields]
+        self.fields += [Field(f"next_{f.name}", f.dtype, f.shape) for f in self.obs.fields]
+        self.defaults = _defaults(declared)
+        self._spec = optree.treespec_tuple(
+            [nest.spec for nest in [*nests, self.obs]], none_is_leaf=True
+        )
+
+    @classmethod
+    def infer(
+        cls,
+        values: Sequence[Any],
+        lead: tuple[int, ...],
+        declared: Mapping[str, Declaration],
+        batched: bool,
+    ) -> "Schema":
+        """The schema of the first `(obs, action, extras, state)`."""
+        obs, action, extras, state = values
+        values = obs, action, with_defaults(_defaults(declared), extras, lead), state
+        nests = [Nest.infer(root, value, lead, declared) for root, value in zip(GROUPS, values)]
+        names = [field.name for nest in nests for field in nest.fields]
+        for name in declared.keys() - names:
+            raise ValueError(f"fields declares {name}, but the step has only {names}")
+        if not nests[0].fields:
+            raise ValueError("obs holds no arrays")
+        return cls(nests, declared, batched)
+
+    def flatten(self, values: tuple[Any, ...]) -> list[Any]:
+        """The leaves of `(obs, action, extras, state, next_obs)`."""
+        try:
+            return self._spec.flatten_up_to(values)
+        except ValueError:  # go by name, which also says what is wrong
+            nests, labels = [*self.nests, self.obs], [*GROUPS, "next_obs"]
+            return [x for n, v, label in zip(nests, values, labels) for x in n.flatten(v, label)]
+
+
+def _defaults(declared: Mapping[str, Declaration]) -> dict[str, Any]:
+    return {
+        name.removeprefix("extras."): declaration.default
+        for name, declaration in declared.items()
+        if declaration.default is not None
+    }
+
+
+def with_defaults(defaults: Mapping[str, Any], given: Any, lead: tuple[int, ...]) -> dict[str, Any]:
+    """`given`, with each omitted value filled in from its default."""
+    if not isinstance(given, dict):
+        raise ValueError(f"extras must be a dict, got {type(given).__name__}")
+    omitted = ((name, value) for name, value in defaults.items() if name not in given)
+    return given | {name: value.expand(lead + tuple(value.shape)) for name, value in omitted}
