@@ -1,0 +1,5 @@
+import sys
+
+from algos.cli import main
+
+sys.exit(main())

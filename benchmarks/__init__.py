@@ -1,0 +1,1 @@
+"""Speed, memory and learning measurements. Each is a command: `python -m benchmarks.NAME`."""
