@@ -163,26 +163,27 @@ def as_tensor(name: str, value: Any) -> torch.Tensor:
     if isinstance(array, torch.Tensor):
         return array.detach()
     native = _HOST_DTYPES[_torch_dtype(name, array.dtype)]
-    return torch.from_numpy(np.require(array, native, "CW"))
+    return torch.from_numpy(np.require(array, native, ["C", "W"]))
 
 
 def as_numpy(name: str, value: Any) -> np.ndarray:
     """`value` as a host array of real numbers or bools."""
-    if isinstance(value, torch.Tensor):
-        value = (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
-    elif type(value) is not np.ndarray:
-        value = as_array(name, value)
+    if type(value) is not np.ndarray:
+        if isinstance(value, torch.Tensor):
+            value = (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
+        else:
+            value = as_array(name, value)
     if value.dtype.kind not in "biuf":
         raise ValueError(f"{name} must hold real numbers, got dtype {value.dtype}")
     return value
 
 
 def as_ids(name: str, value: Any) -> np.ndarray:
-    """`value` as a fresh int64 array."""
+    """`value` as a contiguous int64 array."""
     ids = as_numpy(name, value)
     if ids.dtype.kind not in "iu" and ids.size:
         raise ValueError(f"{name} must hold integers, got dtype {ids.dtype}")
-    return ids.astype(np.int64)
+    return np.asarray(ids, np.int64, "C")
 
 
 def copy_checked(name: str, target: Array, value: Any) -> None:

@@ -7,7 +7,7 @@ i-th item in O(log N) however sparse the items are.
 import numpy as np
 
 from storages import sum_tree
-from storages.lowlevel import count_ones, inline, kernel
+from storages.lowlevel import RandomSource, count_ones, inline, kernel, next_random
 from storages.ring import Cursor
 from storages.sum_tree import ROOT, first_leaf, mass_before, refresh, step_down
 
@@ -21,7 +21,7 @@ class Items:
         self.counts = sum_tree.new_tree(len(self.bits))
 
     def __len__(self) -> int:
-        return int(self.counts[ROOT])
+        return int(self.counts.item(ROOT))
 
     def by_slot(self) -> np.ndarray:
         """Whether each slot holds an item."""
@@ -45,12 +45,14 @@ class Items:
     def window_start(self, ck: int) -> int:
         """An id from which on there are exactly `ck` items."""
         cursor = self._cursor
-        return _window_start(self.bits, self.counts, cursor.slots, cursor.start, cursor.end, ck)
+        if ck == self.counts.item(ROOT):
+            return cursor.start
+        return _nth_newest(self.bits, self.counts, cursor.slots, cursor.end, ck)
 
-    def draw(self, ck: int, randoms: np.ndarray, ids: np.ndarray) -> None:
-        """Fill `ids` uniformly from the `ck` newest items, using two random numbers for each."""
-        cursor = self._cursor
-        _draw(self.bits, self.counts, cursor.slots, cursor.start, cursor.end, ck, randoms, ids)
+    def draw(self, ck: int, source: RandomSource, ids: np.ndarray) -> None:
+        """Fill `ids` uniformly from the `ck` newest items."""
+        cursor, start = self._cursor, self.window_start(ck)
+        _draw(self.bits, self.counts, cursor.slots, start, cursor.end, ck, source, ids)
 
 
 @inline
@@ -99,13 +101,9 @@ def id_in_slot(slot: int, slots: int, end: int, head: int) -> int:
 
 
 @kernel
-def _window_start(
-    bits: np.ndarray, counts: np.ndarray, slots: int, start: int, end: int, ck: int
-) -> int:
-    if ck == counts[ROOT]:
-        return start
+def _nth_newest(bits: np.ndarray, counts: np.ndarray, slots: int, end: int, n: int) -> int:
     head = end % slots
-    return id_in_slot(_select(bits, counts, _rank(bits, counts, head) - ck), slots, end, head)
+    return id_in_slot(_select(bits, counts, _rank(bits, counts, head) - n), slots, end, head)
 
 
 @kernel
@@ -116,17 +114,16 @@ def _draw(
     start: int,
     end: int,
     ck: int,
-    randoms: np.ndarray,
+    source: RandomSource,
     ids: np.ndarray,
 ) -> None:
     # Try a random cell of the window, which is O(1) and usually an item. If it is a hole, pick an
     # item by rank. Both are uniform over the items, so their mixture is too.
-    width = end - _window_start(bits, counts, slots, start, end, ck)
-    head = end % slots
+    width, head = end - start, end % slots
     head_rank = _rank(bits, counts, head)
     for i in range(len(ids)):
-        slot = head - 1 - int(randoms[2 * i] * width)
+        slot = head - 1 - int(next_random(source) * width)
         slot += slots if slot < 0 else 0
         if not _has(bits, slot):
-            slot = _select(bits, counts, head_rank - 1 - int(randoms[2 * i + 1] * ck))
+            slot = _select(bits, counts, head_rank - 1 - int(next_random(source) * ck))
         ids[i] = id_in_slot(slot, slots, end, head)

@@ -1,5 +1,6 @@
 """Compiling, prefetching and raw copies, under plain names for the kernels above."""
 
+import ctypes
 import functools
 import math
 import zlib
@@ -11,17 +12,20 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic
+from numba import extending
 from numpy.typing import DTypeLike
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+RandomSource = tuple[int, int]
 
 CACHE_LINE = 64
+intrinsic: Any = extending.intrinsic  # callers do not pass the first parameter
 
 # Kernels never allocate, so they run without Numba's reference counting.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _BYTE_POINTER = ir.IntType(8).as_pointer()
 _INT32 = ir.IntType(32)
+_dispatchers: list[Any] = []  # they own the compiled code
 
 
 @functools.cache
@@ -35,13 +39,25 @@ def _kernel_checksum() -> int:
 def _compile(function: Any, nogil: bool) -> Any:
     # Numba's cache watches only a function's own file, and would miss an edit to what it calls.
     function.__qualname__ += f"_{_kernel_checksum():08x}"
-    return numba.njit(cache=True, nogil=nogil, **_OPTIONS)(function)
+    dispatcher = numba.njit(cache=True, nogil=nogil, **_OPTIONS)(function)
+
+    _dispatchers.append(dispatcher)
+
+    def first_call(*arguments: Any) -> Any:
+        compiled = dispatcher.compile(tuple(map(numba.typeof, arguments)))
+        function.__globals__[function.__name__] = compiled
+        return compiled(*arguments)
+
+    return first_call
 
 
 def kernel(function: Function) -> Function:
-    """Compile a function on first use, and cache it on disk.
+    """Compile a function that Python calls, on first use, and cache it on disk.
 
-    `@kernel` keeps the GIL: winning it back from a busy thread takes longer than index work does.
+    The compiled code then takes the function's name in its module, because Numba's dispatch by
+    type would cost more than most kernels do. So call it through its module, and always with
+    contiguous arrays of the same dtypes. It keeps the GIL: winning that back from a busy thread
+    takes longer than index work does.
     """
     return _compile(function, nogil=False)
 
@@ -53,7 +69,8 @@ def kernel_without_gil(function: Function) -> Function:
 
 def inline(function: Function) -> Function:
     """Compile a function that only kernels call."""
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+    options = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
+    return numba.njit(**options)(function)
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.ndarray:
@@ -132,3 +149,22 @@ def count_ones(_: Any, word: Any) -> Any:
         return builder.ctpop(values[0])
 
     return types.int64(types.int64), generate
+
+
+def random_source(generator: np.random.Generator) -> RandomSource:
+    """What `next_random` needs to draw from a generator, which must stay alive."""
+    interface = generator.bit_generator.ctypes
+    function: Any = ctypes.cast(interface.next_double, ctypes.c_void_p).value
+    return function, interface.state_address
+
+
+@intrinsic
+def next_random(_: Any, source: Any) -> Any:
+    """The generator's next number in [0, 1)."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        function, state = cgutils.unpack_tuple(builder, values[0])
+        next_double = ir.FunctionType(ir.DoubleType(), [_BYTE_POINTER]).as_pointer()
+        return builder.call(builder.inttoptr(function, next_double), [_pointer(builder, state)])
+
+    return types.float64(source), generate

@@ -36,8 +36,8 @@ from storages.lowlevel import (
 NOWHERE = ~0
 Gather = Callable[[Any, Any, np.ndarray], list[torch.Tensor]]
 
-_LOOK_AHEAD = 12  # items whose records are loading while one is copied
-_PREFETCHED_BYTES = 4 * CACHE_LINE  # the processor follows a longer record by itself
+_TILE_ITEMS, _TILE_BYTES = 6, 8192  # the next tile's records load while one is copied
+_PREFETCHED_BYTES = 8 * CACHE_LINE  # the processor follows a longer record by itself
 
 
 class Move(NamedTuple):
@@ -174,6 +174,18 @@ def _record(table: np.ndarray, side: np.ndarray, ref: int) -> int:
     return address(table, ref) if ref >= 0 else address(side, ~ref)
 
 
+@inline
+def _prefetch_records(
+    table: np.ndarray, side: np.ndarray, refs: np.ndarray, start: int, stop: int
+) -> None:
+    last_byte = min(table.shape[1], _PREFETCHED_BYTES) - 1
+    for r in range(len(refs)):
+        for ref in refs[r, start:stop]:
+            record = _record(table, side, ref)
+            for offset in range(0, last_byte + CACHE_LINE, CACHE_LINE):
+                prefetch(record + min(offset, last_byte))
+
+
 @kernel_without_gil
 def _gather(
     block: np.ndarray,
@@ -184,21 +196,21 @@ def _gather(
     start: int,
     stop: int,
 ) -> None:
-    # Item by item, so that a frame shared by obs and next_obs comes from memory once.
-    head = min(table.shape[1], _PREFETCHED_BYTES)
-    for ahead in range(start, stop + _LOOK_AHEAD):
-        for r in range(len(refs) if ahead < stop else 0):
-            record = _record(table, side, refs[r, ahead])
-            for line in range(record & -CACHE_LINE, record + head, CACHE_LINE):
-                prefetch(line)
-        i = ahead - _LOOK_AHEAD
-        for m in range(len(moves) if i >= start else 0):
+    # A tile is small enough that a frame shared by obs and next_obs comes from memory once.
+    tile = max(1, min(_TILE_ITEMS, _TILE_BYTES // (table.shape[1] + 1)))
+    _prefetch_records(table, side, refs, start, min(start + tile, stop))
+    for first in range(start, stop, tile):
+        last = min(first + tile, stop)
+        _prefetch_records(table, side, refs, last, min(last + tile, stop))
+        for m in range(len(moves)):
             r, in_record, nbytes, in_block, stride = moves[m]
-            target = address(block, in_block + i * stride)
-            if refs[r, i] == NOWHERE:
-                zero_bytes(target, nbytes)
-            else:
-                copy_bytes(target, _record(table, side, refs[r, i]) + in_record, nbytes)
+            target = address(block, in_block + first * stride)
+            for ref in refs[r, first:last]:
+                if ref == NOWHERE:
+                    zero_bytes(target, nbytes)
+                else:
+                    copy_bytes(target, _record(table, side, ref) + in_record, nbytes)
+                target += stride
 
 
 @kernel

@@ -104,9 +104,8 @@ class PERBuffer(ReplayBuffer):
     def _draw(self, ck: int, ids: np.ndarray) -> np.ndarray | float:
         if not self._priorities:
             return super()._draw(ck, ids)
-        start, weights = self._steps.items.window_start(ck), np.empty(len(ids), np.float32)
-        self._priorities.draw(start, self.beta, self._generator.random(len(ids)), ids, weights)
-        return weights
+        start = self._steps.items.window_start(ck)
+        return self._priorities.draw(start, self.beta, self._random_source, ids)
 
     def _prioritize(self, ids: np.ndarray, errors: np.ndarray) -> None:
         if not self._priorities:

@@ -6,7 +6,7 @@ import numpy as np
 
 from storages import sum_tree
 from storages.items import id_in_slot
-from storages.lowlevel import address, kernel, prefetch
+from storages.lowlevel import RandomSource, address, kernel, next_random, prefetch
 from storages.ring import Cursor
 from storages.sum_tree import ROOT, cover, descend, first_leaf, refresh
 
@@ -21,6 +21,7 @@ class Priorities:
         self.tree = sum_tree.new_tree(cursor.slots)
         self.masses = sum_tree.leaves(self.tree)[: cursor.slots]
         self._cover = np.empty(sum_tree.MAX_COVER, np.int64)
+        self._nodes, self._masses = np.empty(0, np.int64), np.empty(0)  # scratch for `update`
 
     def assign(self, masses: np.ndarray) -> None:
         """Replace the masses of the first slots, in O(N)."""
@@ -44,17 +45,26 @@ class Priorities:
         Returns NaN, and changes nothing, if an id was not given out or a mass is not finite.
         """
         cursor = self._cursor
-        scratch = np.empty(len(ids), np.int64), np.empty(len(ids))
+        if len(self._nodes) < len(ids):
+            self._nodes, self._masses = np.empty(len(ids), np.int64), np.empty(len(ids))
         return _update(
-            self.tree, cursor.slots, cursor.start, cursor.end, ids, errors, epsilon, alpha, *scratch
+            self.tree,
+            cursor.slots,
+            cursor.start,
+            cursor.end,
+            ids,
+            errors,
+            epsilon,
+            alpha,
+            self._nodes,
+            self._masses,
         )
 
-    def draw(
-        self, start: int, beta: float, randoms: np.ndarray, ids: np.ndarray, weights: np.ndarray
-    ) -> None:
-        """Fill `ids` by priority from the items at or after id `start`, and their `weights`."""
-        cursor = self._cursor
-        _draw(self.tree, self._cover, cursor.slots, start, cursor.end, beta, randoms, ids, weights)
+    def draw(self, start: int, beta: float, source: RandomSource, ids: np.ndarray) -> np.ndarray:
+        """Fill `ids` by priority from the items at or after id `start`; return their weights."""
+        cursor, weights = self._cursor, np.empty(len(ids))
+        _draw(self.tree, self._cover, cursor.slots, start, cursor.end, beta, source, ids, weights)
+        return weights
 
 
 @kernel
@@ -106,24 +116,24 @@ def _draw(
     start: int,
     end: int,
     beta: float,
-    randoms: np.ndarray,
+    source: RandomSource,
     ids: np.ndarray,
     weights: np.ndarray,
 ) -> None:
     head = end % slots
     tail = head - (end - start)
-    count = cover(tree, max(tail, 0), head, window, np.int64(0))
+    count = cover(tree, max(tail, 0), head, window, 0)
     if tail < 0:
-        count = cover(tree, tail + slots, np.int64(slots), window, count)
+        count = cover(tree, tail + slots, slots, window, count)
     total = 0.0
     for i in range(count):
         total += tree[window[i]]
 
     # One draw from each of len(ids) equal strata. They rise, so one pass places them all.
-    nodes, masses = ids, randoms
+    nodes, masses = ids, weights
     part, passed, stratum = 0, 0.0, total / len(ids)
     for i in range(len(ids)):
-        target = (i + randoms[i]) * stratum
+        target = (i + next_random(source)) * stratum
         while part < count - 1 and passed + tree[window[part]] <= target:
             passed += tree[window[part]]
             part += 1

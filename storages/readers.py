@@ -72,13 +72,17 @@ class TransitionReader(Reader):
     def read(self, ids: np.ndarray, weights: np.ndarray | float, ck: int) -> Batch:
         steps, plan = self._steps, self._plans.lend()
         reward, n_step, terminated, discount, per_weights = plan.arrays
-        per_weights[:] = weights
+        per_weights[...] = weights
         windows.plan_transitions(
             self._geometry, self._gamma, steps.cursor.end, steps.cells, ids, self._refs,
             reward, n_step, terminated, discount,
         )  # fmt: skip
-        values = (*self._gather_steps(), *self._plans.deliver(plan), torch.from_numpy(ids), ck)
-        return Batch(*values)
+        obs, action, extras, next_obs = self._gather_steps()
+        sums, steps_taken, stops, discounts, importance = self._plans.deliver(plan)
+        idxs = torch.from_numpy(ids)
+        return Batch(
+            obs, action, extras, next_obs, sums, steps_taken, stops, discounts, importance, idxs, ck
+        )
 
 
 class SequenceReader(Reader):
@@ -100,7 +104,7 @@ class SequenceReader(Reader):
     def read(self, ids: np.ndarray, weights: np.ndarray | float, ck: int) -> SequenceBatch:
         steps, payload, plan = self._steps, self._payload, self._plans.lend()
         *outputs, per_weights = plan.arrays
-        per_weights[:] = weights
+        per_weights[...] = weights
         windows.plan_sequences(
             steps.geometry, self._gamma, steps.cursor.end, steps.cells, ids, self._refs,
             self._state_refs, *outputs,
@@ -111,7 +115,7 @@ class SequenceReader(Reader):
                 payload.states.table, payload.states.table, self._state_refs
             )
             state = payload.schema.state.spec.unflatten(leaves)
-        values = (
+        values: Any = (
             *self._gather_steps(),
             state,
             *self._plans.deliver(plan),

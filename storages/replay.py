@@ -25,6 +25,7 @@ class ReplayBuffer(StepBuffer):
     """
 
     _readers: Mapping[int, Reader] = {}
+    _last_ids: tuple[Any, Any] = object(), None
 
     @classmethod
     def create_factory(cls, capacity: int | None = None, **options: Any) -> "Factory[Self]":
@@ -57,7 +58,7 @@ class ReplayBuffer(StepBuffer):
 
     def get(self, idxs: Any) -> Any:
         """The batch of these ids, with weights of 1. Raises for an id that cannot be drawn."""
-        ids = self._ids(idxs)
+        ids = self._ids(idxs).copy()
         with self._lock:
             items = self._steps.items
             if len(absent := ids[~items.contains(ids)]):
@@ -73,7 +74,7 @@ class ReplayBuffer(StepBuffer):
         A NaN or infinite error, or an id that was not given out, raises and changes nothing.
         A buffer without priorities only makes these checks.
         """
-        ids, errors = self._ids(idxs), as_numpy("errors", errors).astype(np.float64, "C")
+        ids, errors = self._ids(idxs), np.asarray(as_numpy("errors", errors), np.float64, "C")
         with self._lock:
             self._prioritize(
                 ids, errors if errors.shape == ids.shape else self._per_item(ids, errors)
@@ -98,7 +99,9 @@ class ReplayBuffer(StepBuffer):
                 raise ValueError(f"the buffer holds no {what} yet; check can_sample first")
             ck = self._window(num_items, k, num_batches)
             ids = np.empty(batch_size, np.int64)
-            return self._reader(batch_size).read(ids, self._draw(ck, ids), ck)
+            batch = self._reader(batch_size).read(ids, self._draw(ck, ids), ck)
+            self._last_ids = batch.idxs, ids
+            return batch
 
     def _window(self, num_items: int, k: int, num_batches: int) -> int:
         """How many of the newest items batch k of `num_batches` is drawn from."""
@@ -106,7 +109,7 @@ class ReplayBuffer(StepBuffer):
 
     def _draw(self, ck: int, ids: np.ndarray) -> np.ndarray | float:
         """Fill `ids` from the `ck` newest items, and return their importance weights."""
-        self._steps.items.draw(ck, self._generator.random(2 * len(ids)), ids)
+        self._steps.items.draw(ck, self._random_source, ids)
         return 1.0
 
     def _reader(self, count: int) -> Reader:
@@ -143,8 +146,10 @@ class ReplayBuffer(StepBuffer):
         )  # fmt: skip
         return mixed
 
-    @staticmethod
-    def _ids(idxs: Any) -> np.ndarray:
+    def _ids(self, idxs: Any) -> np.ndarray:
+        last_tensor, its_array = self._last_ids
+        if idxs is last_tensor:  # the usual case, spared a conversion
+            return its_array
         ids = as_ids("idxs", idxs)
         if ids.ndim != 1:
             raise ValueError(f"idxs must have one axis, got shape {ids.shape}")

@@ -56,12 +56,14 @@ class Cursor:
         self.size, self.num_proc = size, num_proc
         self.capacity = size * num_proc
         self.slots = (size + spare_rows) * num_proc
+        self.start = 0  # the oldest id that can be read
         self.end = 0  # the next id to be given out
 
-    @property
-    def start(self) -> int:
-        """The oldest id that can be read."""
-        return self.end - self.capacity if self.end > self.capacity else 0
+    def advance(self, count: int) -> None:
+        """Move past `count` new cells."""
+        self.end += count
+        if self.end > self.capacity:
+            self.start = self.end - self.capacity
 
     @property
     def num_rows(self) -> int:
@@ -75,7 +77,8 @@ class Cursor:
 
     def seek(self, end: Any) -> None:
         """Go to a saved position."""
-        self.end = checks.integer("end", end, 0, 2**62)
+        self.start = self.end = 0
+        self.advance(checks.integer("end", end, 0, 2**62))
         if self.end % self.num_proc:
             raise ValueError(f"end must be a multiple of num_proc, got {end}")
 

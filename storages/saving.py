@@ -12,6 +12,7 @@ import torch
 
 from storages import checkpoint, checks
 from storages.checkpoint import Archive, FilePath
+from storages.lowlevel import random_source
 from storages.memory import HostMemory, MappedMemory
 from storages.tensor_memory import TensorMemory
 
@@ -51,6 +52,7 @@ class Saveable:
         self._lock = threading.RLock()
         seed = None if seed is None else checks.integer("seed", seed, low=0)
         self._generator = np.random.Generator(np.random.PCG64(seed))
+        self._random_source = random_source(self._generator)
         self._placement = check_placement(device, storage_device, scratch_dir)
         self._memory = choose_memory(self._placement["storage_device"], scratch_dir)
         self._settings: dict[str, Any] = {}

@@ -143,7 +143,7 @@ class Schema:
             raise ValueError("obs holds no arrays")
         return cls(nests, declared, batched)
 
-    def flatten(self, values: tuple[Any, ...]) -> list[Any]:
+    def flatten(self, values: Any) -> list[Any]:
         """The leaves of `(obs, action, extras, state, next_obs)`."""
         try:
             return self._spec.flatten_up_to(values)

@@ -15,6 +15,9 @@ from storages.memory import Match, as_table
 from storages.schema import with_defaults
 from storages.timeline import GAP, NO_FINAL_OBS, NOT_STACKED, SIGNALS
 
+_NDARRAY = np.ndarray
+_PLAIN_SIGNALS = {np.dtype(name) for name in ("bool", "int32", "int64", "float32", "float64")}
+
 FAULTS = {
     GAP: (
         "obs is not the previous next_obs {where}, although the episode has not ended. Usual "
@@ -50,7 +53,6 @@ class Staging:
         count = math.prod(lead)
         layout = Layout(schema.fields, [lead] * len(schema.fields))
         self.block, arrays = payload.memory.new_block(layout)
-        self._targets = [(field.name, array) for field, array in zip(schema.fields, arrays)]
 
         spans = iter(layout.spans)
         obs, action, extras, state = (list(islice(spans, len(n.fields))) for n in schema.nests)
@@ -81,8 +83,13 @@ class Staging:
         self._matches = as_table(matches)
 
         self.signals = np.zeros((len(SIGNALS), count))
-        self._signal_targets = [
-            (name, row.reshape(lead)) for name, row in zip(SIGNALS, self.signals)
+        self._has_terminal = False
+        self._inlets: list[Any] = [
+            (array, array.shape, {array.dtype}, copy_checked, field.name)
+            for field, array in zip(schema.fields, arrays)
+        ] + [
+            (row.reshape(lead), lead, _PLAIN_SIGNALS, _copy_signal, name)
+            for name, row in zip(SIGNALS, self.signals)
         ]
         self.marks = np.zeros(count, np.uint8)
         self.roles = np.zeros((count, 2), np.int64)
@@ -91,36 +98,28 @@ class Staging:
     def fill(
         self,
         values: tuple[Any, ...],
-        signals: tuple[Any, ...],
+        signals: list[Any],
         infos: Sequence[Any] | None,
         latest: "Staging",
     ) -> None:
         """Copy in `(obs, action, extras, state, next_obs)` and the signals, and mark each cell.
 
-        `infos` has a dict for each row where final observations come apart from `next_obs`.
-        `latest` holds the row before.
+        The last signal may be left out. `infos` has a dict for each row where final observations
+        come apart from `next_obs`. `latest` holds the row before.
         """
-        schema, lead = self._schema, self._lead
+        schema = self._schema
         if schema.defaults:
-            values = (*values[:2], with_defaults(schema.defaults, values[2], lead), *values[3:])
-        for (name, target), leaf in zip(self._targets, schema.flatten(values)):
-            if type(leaf) is type(target) is np.ndarray and (
-                leaf.dtype is target.dtype and leaf.shape == target.shape
-            ):
-                target[...] = leaf  # the usual case, spared a call
+            extras = with_defaults(schema.defaults, values[2], self._lead)
+            values = (*values[:2], extras, *values[3:])
+        if self._has_terminal:
+            self.signals[-1] = 0
+        self._has_terminal = len(signals) == len(SIGNALS)
+        inputs = schema.flatten(values) + signals
+        for (target, shape, plain_dtypes, copy, name), value in zip(self._inlets, inputs):
+            if type(value) is _NDARRAY and value.shape == shape and value.dtype in plain_dtypes:
+                target[...] = value  # the usual case, spared a call
             else:
-                copy_checked(name, target, leaf)
-
-        for (name, target), signal in zip(self._signal_targets, signals):
-            if signal is None and name == "terminal":
-                target.fill(0)
-                continue
-            signal = as_numpy(name, signal)
-            if signal.shape != lead:
-                if signal.shape != (*lead, 1):
-                    raise ValueError(f"{name} has shape {signal.shape}, expected {lead}")
-                signal = signal[..., 0]
-            target[...] = signal
+                copy(name, target, value)
 
         lacking = self._use_final_obs(infos) if infos is not None else None
         self._memory.compare(self.block, latest.block, self._matches, self._num_proc, self.marks)
@@ -176,3 +175,15 @@ class Staging:
         return ValueError(
             FAULTS[fault].format(where=where, reward=reward, flag=next(bad_flags, ""))
         )
+
+
+def _copy_signal(name: str, target: np.ndarray, value: Any) -> None:
+    if not target.ndim and type(value) in (bool, float, np.bool_, np.float64):
+        target[...] = value
+        return
+    signal = as_numpy(name, value)
+    if signal.shape != target.shape:
+        if signal.shape != (*target.shape, 1):
+            raise ValueError(f"{name} has shape {signal.shape}, expected {target.shape}")
+        signal = signal[..., 0]
+    target[...] = signal

@@ -178,10 +178,8 @@ class StepBuffer(Saveable):
         bootstrapping although the episode goes on. `state` is the recurrent state before the
         step, which only a buffer of sequences keeps. `extras` holds further values of the step.
         """
-        values = self._values(obs, action, extras, state, next_obs)
-        signals = reward, terminated, truncated, terminal
-        with self._lock:
-            self._steps.write(None, values, signals, (info,), self._listener())
+        signals = [reward, terminated, truncated]
+        self._write_rows(None, obs, action, next_obs, signals, (info,), terminal, state, extras)
 
     def extend(
         self,
@@ -209,11 +207,11 @@ class StepBuffer(Saveable):
             info = [None] * num_rows
         elif isinstance(info, Mapping) or len(info) != num_rows:
             raise ValueError(f"info must be a list with a dict for each of the {num_rows} rows")
-        values = self._values(obs, action, extras, state, next_obs)
-        signals = reward, terminated, truncated, terminal
+        signals = [reward, terminated, truncated]
         if num_rows:
-            with self._lock:
-                self._steps.write(num_rows, values, signals, info, self._listener())
+            self._write_rows(
+                num_rows, obs, action, next_obs, signals, info, terminal, state, extras
+            )
         elif any(len(leaf) for leaf in named_leaves("obs", obs).values()):
             raise ValueError("reward has no rows, but obs has")
 
@@ -256,12 +254,25 @@ class StepBuffer(Saveable):
         columns |= {name: torch.from_numpy(flag).to(self.device) for name, flag in flags.items()}
         return pytree.tree_map(lambda leaf: leaf.reshape(ids.shape + leaf.shape[1:]), columns)
 
-    def _values(self, obs: Any, action: Any, extras: Any, state: Any, next_obs: Any) -> Any:
-        if extras is None:
-            extras = {}
+    def _write_rows(
+        self,
+        num_rows: int | None,
+        obs: Any,
+        action: Any,
+        next_obs: Any,
+        signals: list[Any],
+        infos: Sequence[Any],
+        terminal: Any,
+        state: Any,
+        extras: Any,
+    ) -> None:
+        if terminal is not None:
+            signals.append(terminal)
         if state is None or self._sequences is None:
             state = ()
-        return obs, action, extras, state, next_obs
+        values = obs, action, {} if extras is None else extras, state, next_obs
+        with self._lock:
+            self._steps.write(num_rows, values, signals, infos, self._listener())
 
     def _listener(self) -> Listener | None:
         """Who must hear of items that come and go."""

@@ -54,7 +54,7 @@ def rebuild(tree: np.ndarray) -> None:
         _recompute(tree, node)
 
 
-@kernel
+@inline
 def refresh(tree: np.ndarray, nodes: np.ndarray, count: int) -> None:
     """Recompute the ancestors of `nodes[:count]`, level by level. Uses `nodes` as scratch."""
     while count:
@@ -68,7 +68,7 @@ def refresh(tree: np.ndarray, nodes: np.ndarray, count: int) -> None:
         count = kept
 
 
-@kernel
+@inline
 def cover(tree: np.ndarray, start: int, stop: int, nodes: np.ndarray, count: int) -> int:
     """Append the O(log N) nodes that make up leaves [start, stop), and return the new count.
 
@@ -93,18 +93,19 @@ def cover(tree: np.ndarray, start: int, stop: int, nodes: np.ndarray, count: int
 @inline
 def step_down(tree: np.ndarray, node: int, mass: float) -> tuple[int, float]:
     """Return the child of `node` that `mass` falls in, and how far into that child it falls."""
-    child = first = _first_child(node)
+    child = _first_child(node)
+    siblings = tree[child:]
     passed = before = 0.0
-    for sibling in range(FANOUT - 1):
-        passed += tree[first + sibling]
+    for sibling in range(FANOUT - 1):  # free of branches, which could not be predicted
+        passed += siblings[sibling]
         child += passed <= mass
-        before = passed if passed <= mass else before
+        before = max(before, passed * (passed <= mass))
     while tree[child] == 0:  # rounding can overshoot the last child that has mass
         child -= 1
     return child, mass - before
 
 
-@kernel
+@inline
 def descend(tree: np.ndarray, nodes: np.ndarray, masses: np.ndarray) -> None:
     """Move each node down to the leaf that lies `masses[i]` into it.
 

@@ -72,6 +72,8 @@ class Trajectories:
         self._chunk = chunk_rows * envs.num_proc
         most_changes = (2 * chunk_rows + wait + item.burn_in) * envs.num_proc
         self._changes = np.zeros(2 * most_changes, np.int64)
+        self._latest: Staging
+        self._spare: Staging
         self._row_lead = (envs.num_proc,) if envs.batched else ()
 
     @property
@@ -83,7 +85,7 @@ class Trajectories:
         self,
         num_rows: int | None,
         values: tuple[Any, ...],
-        signals: tuple[Any, ...],
+        signals: list[Any],
         infos: Sequence[Any],
         listener: Listener | None,
     ) -> None:
@@ -164,7 +166,7 @@ class Trajectories:
         scatter(block, payload.records, payload.first_obs.table, refs, staged.moves, start, stop)
         if payload.has_states:
             scatter(block, states.table, states.table, refs, staged.state_moves, start, stop)
-        self.cursor.end += stop - start
+        self.cursor.advance(stop - start)
         self.num_added += added
         self.num_steps += added - evicted
         self.num_ended += ended

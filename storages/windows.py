@@ -110,7 +110,7 @@ def plan_sequences(
         burn_in = min(cells[ids[s] % g.slots].age, g.burn_in)
         slot = (ids[s] - burn_in * g.num_proc) % g.slots
         state_refs[0, s] = ~cells[slot].state
-        before, age = earlier(g, slot), np.int64(cells[slot].age)
+        before, age = earlier(g, slot), cells[slot].age + 0
         has_step = has_obs = False
         for t in range(len(valid)):
             if t == g.burn_in - burn_in:

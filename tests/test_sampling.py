@@ -1,5 +1,6 @@
 """Uniform draws, batches and the factory."""
 
+import ctypes
 import dataclasses
 import pickle
 import random
@@ -41,7 +42,8 @@ def test_draws_are_uniform_among_holes(rows):
 def test_extreme_random_numbers_land_on_stored_items(kind, random_number):
     buffer = count_up(make(kind, 500), 100)
     buffer.update_priorities(range(100), np.random.default_rng(0).random(100))
-    buffer._generator = SimpleNamespace(random=lambda count: np.full(count, random_number))
+    forced = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_void_p)(lambda _: random_number)
+    buffer._random_source = ctypes.cast(forced, ctypes.c_void_p).value, 0
     for size in 1, 7, 256:
         assert set(buffer.sample(size).idxs.tolist()) <= set(range(100))
 
@@ -80,6 +82,30 @@ def test_later_calls_never_change_a_batch(placement):
         buffer.sample(8)
     assert_same((whole, view), before[:2])
     assert (array == before[2]).all()
+
+
+@pytest.mark.parametrize(
+    "meddle",
+    [torch.Tensor.share_memory_, torch.Tensor.requires_grad_, lambda obs: obs.unsqueeze_(0)],
+)
+def test_what_was_done_to_a_dead_batch_does_not_reach_the_next(meddle):
+    buffer = count_up(make(), 50)
+    with torch.inference_mode():
+        buffer.sample(8)
+    for _ in range(5):
+        batch = buffer.sample(8)
+        assert batch.obs.tolist() == batch.idxs.tolist()
+        assert not (batch.obs.requires_grad or batch.obs.is_inference())
+        meddle(batch.obs)
+        del batch
+
+
+def test_a_kept_storage_is_not_written_again():
+    buffer = count_up(make(), 50)
+    storage = buffer.sample(8).obs.untyped_storage()
+    before = storage.tolist()
+    buffer.sample(8)
+    assert storage.tolist() == before
 
 
 def test_a_dead_batchs_memory_is_used_again():

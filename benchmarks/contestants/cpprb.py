@@ -1,0 +1,52 @@
+from typing import Any
+
+import cpprb
+
+from benchmarks.contestants import Calls
+from benchmarks.workloads import Workload, by_env, endless, episode, errors
+
+
+def _full(kind: Any, workload: Workload) -> dict[str, Any]:
+    columns = by_env(episode(workload)).columns()
+    about = {name: {"shape": x.shape[1:] or 1, "dtype": x.dtype} for name, x in columns.items()}
+    buffers = {"plain": kind(workload.capacity, about)}
+    if workload.envs == 1:  # next_of needs consecutive steps of one env
+        shared = {name: value for name, value in about.items() if not name.startswith("next_")}
+        buffers["next_of"] = kind(workload.capacity, shared, next_of=list(episode(workload).obs))
+    for buffer in buffers.values():
+        for _ in range(workload.num_episodes):
+            buffer.add(**columns)
+            buffer.on_episode_end()
+    return buffers
+
+
+def sample(workload: Workload, batch_size: int) -> Calls:
+    def call(buffer: Any) -> Any:
+        return lambda: buffer.sample(batch_size)
+
+    return {name: call(buffer) for name, buffer in _full(cpprb.ReplayBuffer, workload).items()}
+
+
+def per_sample(workload: Workload, batch_size: int) -> Calls:
+    reported = errors(batch_size)
+
+    def call(buffer: Any) -> Any:
+        return lambda: buffer.update_priorities(buffer.sample(batch_size, 0.4)["indexes"], reported)
+
+    return {name: call(b) for name, b in _full(cpprb.PrioritizedReplayBuffer, workload).items()}
+
+
+def _adding(kind: Any, workload: Workload) -> Calls:
+    def call(buffer: Any) -> Any:
+        rows = endless(workload, lambda row: row.columns())
+        return lambda: buffer.add(**next(rows))
+
+    return {name: call(buffer) for name, buffer in _full(kind, workload).items()}
+
+
+def add(workload: Workload) -> Calls:
+    return _adding(cpprb.ReplayBuffer, workload)
+
+
+def per_add(workload: Workload) -> Calls:
+    return _adding(cpprb.PrioritizedReplayBuffer, workload)

@@ -1,0 +1,63 @@
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common import buffers
+
+from benchmarks.contestants import Calls
+from benchmarks.workloads import ACTIONS, Workload, bare, endless, episode, tile
+
+
+def _full(workload: Workload, kind: Any = buffers.ReplayBuffer, **options: Any) -> Any:
+    steps = episode(workload)
+    boxes = {name: spaces.Box(0, 255, x.shape[2:], x.dtype.type) for name, x in steps.obs.items()}
+    space = bare(boxes)
+    if isinstance(space, dict):
+        kind, space = buffers.DictReplayBuffer, spaces.Dict(space)
+    actions = spaces.Box(0, 1, (ACTIONS,))
+    buffer = kind(workload.capacity, space, actions, "cpu", workload.envs, **options)
+    for name in boxes:
+        for stored, source in ("observations", steps.obs), ("next_observations", steps.next_obs):
+            if (target := getattr(buffer, stored, None)) is not None:
+                tile(target[name] if isinstance(target, dict) else target, source[name])
+    tile(buffer.actions, steps.action)
+    tile(buffer.rewards, steps.reward)
+    tile(buffer.dones, steps.done)
+    buffer.timeouts[:], buffer.full = 0, True
+    return buffer
+
+
+def _configurations(workload: Workload) -> dict[str, Any]:
+    found = {"plain": _full(workload, handle_timeout_termination=False)}
+    if workload.kind != "dict":
+        options = {"optimize_memory_usage": True, "handle_timeout_termination": False}
+        found["optimize_memory_usage"] = _full(workload, **options)
+    return found
+
+
+def sample(workload: Workload, batch_size: int) -> Calls:
+    def call(buffer: Any) -> Any:
+        return lambda: buffer.sample(batch_size)
+
+    return {name: call(buffer) for name, buffer in _configurations(workload).items()}
+
+
+def n_step_sample(workload: Workload, batch_size: int) -> Calls:
+    if workload.kind == "dict":
+        return {}
+    buffer = _full(workload, buffers.NStepReplayBuffer, n_steps=3)
+    return {"": lambda: buffer.sample(batch_size)}
+
+
+def add(workload: Workload) -> Calls:
+    infos: list[dict[str, Any]] = [{}] * workload.envs
+
+    def call(buffer: Any) -> Any:
+        rows = endless(
+            workload, lambda r: (bare(r.obs), bare(r.next_obs), r.action, r.reward, r.done)
+        )
+        if workload.torch_inputs:  # it takes only arrays
+            return lambda: buffer.add(*map(np.asarray, next(rows)), infos)
+        return lambda: buffer.add(*next(rows), infos)
+
+    return {name: call(buffer) for name, buffer in _configurations(workload).items()}

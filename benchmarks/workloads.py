@@ -1,0 +1,123 @@
+"""The data that every contestant stores. It needs only NumPy, so any environment can run it."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+FRAMES = 4
+SHAPES: dict[str, dict[str, tuple[int, ...]]] = {
+    "tiny": {"obs": (4,)},
+    "vector": {"obs": (17,)},
+    "wide": {"obs": (376,)},
+    "dict": {"joints": (25,), "goal": (3,), "lidar": (64,)},
+    "pixels": {"obs": (FRAMES, 84, 84)},
+}
+ACTIONS = 6
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A full buffer: `capacity` transitions of `envs` envs, with observations of one kind."""
+
+    capacity: int = 1_000_000
+    envs: int = 1
+    kind: str = "vector"
+    torch_inputs: bool = False
+
+    def __str__(self) -> str:
+        inputs = ", torch inputs" * self.torch_inputs
+        return f"{self.kind}, {self.capacity:,} steps, {self.envs:,} env(s){inputs}"
+
+    @property
+    def rows(self) -> int:
+        return -(-self.capacity // self.envs)
+
+    @property
+    def episode_length(self) -> int:
+        return min(self.rows, 500 if self.kind == "pixels" else 1000)
+
+    @property
+    def num_episodes(self) -> int:
+        """How often `episode` must be added to fill a buffer."""
+        return -(-self.rows // self.episode_length)
+
+
+@dataclass
+class Steps:
+    """Steps with leading axes `[time, envs]` or `[envs]`."""
+
+    obs: dict[str, Any]
+    action: Any
+    next_obs: dict[str, Any]
+    reward: Any
+    done: Any
+
+    def map(self, function: Callable[[Any], Any]) -> "Steps":
+        obs, next_obs = ({k: function(v) for k, v in o.items()} for o in (self.obs, self.next_obs))
+        return Steps(
+            obs, function(self.action), next_obs, function(self.reward), function(self.done)
+        )
+
+    def columns(self, with_next_obs: bool = True) -> dict[str, Any]:
+        """All leaves in one flat dict."""
+        following = {f"next_{name}": leaf for name, leaf in self.next_obs.items() if with_next_obs}
+        return self.obs | following | {"act": self.action, "rew": self.reward, "done": self.done}
+
+
+def bare(obs: dict[str, Any]) -> Any:
+    """An observation as its env would give it: a dict only if it has several leaves."""
+    return obs.get("obs", obs)
+
+
+@functools.lru_cache(1)
+def episode(workload: Workload) -> Steps:
+    """One whole episode for each env, in which each step starts where the last one ended."""
+    rng, lead = np.random.default_rng(0), (workload.episode_length, workload.envs)
+    paths = {}
+    for name, shape in SHAPES[workload.kind].items():
+        if workload.kind == "pixels":
+            frames = rng.integers(0, 256, (lead[0] + FRAMES, lead[1], *shape[1:]), np.uint8)
+            paths[name] = np.stack([frames[i : i + lead[0] + 1] for i in range(FRAMES)], 2)
+        else:
+            paths[name] = rng.standard_normal((lead[0] + 1, lead[1], *shape), np.float32).cumsum(0)
+    done = np.zeros(lead, bool)
+    done[-1] = True
+    return Steps(
+        {name: path[:-1] for name, path in paths.items()},
+        rng.random((*lead, ACTIONS), np.float32),
+        {name: path[1:] for name, path in paths.items()},
+        rng.random(lead, np.float32),
+        done,
+    )
+
+
+def tile(target: Any, source: np.ndarray) -> None:
+    """Fill `target` with repeats of `source`, for peers whose `add` would take minutes."""
+    for start in range(0, len(target), len(source)):
+        part = target[start : start + len(source)]
+        part[...] = source[: len(part)].reshape(part.shape)
+
+
+def by_env(steps: Steps) -> Steps:
+    """`[time, envs]` steps as one env's episode after another's."""
+    return steps.map(lambda leaf: leaf.swapaxes(0, 1).reshape(-1, *leaf.shape[2:]))
+
+
+def endless(workload: Workload, prepare: Callable[[Steps], Any]) -> Iterator[Any]:
+    """The episode's rows over and over, each prepared as the arguments of a contestant's `add`."""
+    steps = episode(workload)
+    if workload.torch_inputs:
+        import torch
+
+        steps = steps.map(torch.from_numpy)
+    rows = (steps.map(lambda leaf, t=t: leaf[t]) for t in range(workload.episode_length))  # type: ignore[misc]
+    return itertools.cycle([prepare(row) for row in rows])
+
+
+def errors(*shape: int) -> np.ndarray:
+    """Positive errors, as a learner would report them."""
+    return np.random.default_rng(1).exponential(size=shape).astype(np.float32) + 1e-3
