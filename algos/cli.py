@@ -4,13 +4,14 @@ import statistics
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import tyro
 from tyro.conf import Positional
 
 from algos import plots, training
 from algos.settings import Settings
+from storages import inspection
 
 
 def train(settings: Annotated[Settings, tyro.conf.arg(name="")]) -> None:
@@ -59,9 +60,23 @@ def plot(
     print(f"wrote {out}")
 
 
+def inspect(path: Positional[Path], plot: Path | None = None) -> None:
+    """Check a saved buffer, and print its settings, fields, fill and memory.
+
+    Args:
+        path: The file that `save` wrote.
+        plot: Draw the priorities, and each age's chance of being drawn, in this picture.
+    """
+    summary = inspection.summarize(path)
+    print(summary)
+    if plot:
+        plots.plot_chances(summary.buffer, plot)
+        print(f"wrote {plot}")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a subcommand. What a user can put right is said in one line, with no traceback."""
-    commands = {"train": train, "eval": evaluate, "plot": plot}
+    commands: Any = {"train": train, "eval": evaluate, "plot": plot, "inspect": inspect}
     try:
         tyro.extras.subcommand_cli_from_dict(commands, prog="relive", args=arguments)
     except (ValueError, OSError, MemoryError) as error:

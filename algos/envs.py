@@ -44,16 +44,16 @@ def make_envs(env_id: str, count: int, render_mode: str | None = None) -> Vector
     if env_id not in gym.registry and importlib.util.find_spec("ale_py"):
         ale_py = importlib.import_module("ale_py")  # registers its games
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    options = {"render_mode": render_mode} if render_mode else {}
+    options: dict[str, Any] = {"render_mode": render_mode} if render_mode else {}
+    options["wrappers"] = [_KeepFinalObs]
+    if is_atari(env_id):
+        options |= {"wrappers": [_preprocess_atari], "frameskip": 1}
     try:
-        if is_atari(env_id):
-            options |= {"frameskip": 1}
         return gym.make_vec(
             env_id,
             count,
             vectorization_mode="sync",
             vector_kwargs={"autoreset_mode": AutoresetMode.SAME_STEP},
-            wrappers=[_preprocess_atari if is_atari(env_id) else _KeepFinalObs],
             **options,
         )
     except (gym.error.Error, ImportError) as error:

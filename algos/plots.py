@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from algos.runs import Run
 from storages.checkpoint import FilePath
+from storages.inspection import draw_chances
 
 Rows = Sequence[Mapping[str, float]]
 
@@ -33,7 +34,7 @@ def plot_run(rows: Rows, title: str, path: FilePath) -> None:
         axes.plot(steps, values, color)
         axes.set_ylabel(name if values else f"{name} (not used)", color=color)
         axes.ticklabel_format(axis="y", useOffset=False)
-    figure.savefig(path, dpi=110)
+    _save(figure, path)
 
 
 def plot_runs(runs: Sequence[FilePath], path: FilePath, metric: str = "eval_return") -> None:
@@ -57,15 +58,33 @@ def plot_runs(runs: Sequence[FilePath], path: FilePath, metric: str = "eval_retu
     for key, curves in groups.items():
         last = min(steps[-1] for steps, _ in curves)
         grid = sorted({step for steps, _ in curves for step in steps if step <= last})
-        values = np.array([np.interp(grid, *curve) for curve in curves])
+        table = np.array([np.interp(grid, *curve) for curve in curves])
         label = [f"{varying[index]}={key[index]}" for index in named] + [f"{len(curves)} run(s)"]
-        axes.plot(grid, values.mean(0), ".-", label=", ".join(label))
-        axes.fill_between(grid, values.min(0), values.max(0), alpha=0.15)
+        axes.plot(grid, table.mean(0), ".-", label=", ".join(label))
+        axes.fill_between(grid, table.min(0), table.max(0), alpha=0.15)
     shared = [settings[0][name] for name in ("algorithm", "env") if name not in varying]
     axes.set_title(" on ".join(shared), parse_math=False)
     axes.set(xlabel="steps", ylabel=f"{metric} (mean and range over seeds)")
     for text in axes.legend().get_texts():
         text.set_parse_math(False)
+    _save(figure, path)
+
+
+def plot_chances(buffer: Any, path: FilePath) -> None:
+    """Draw a buffer's priorities, beside each age's chance of being drawn."""
+    ages, priorities, chances = draw_chances(buffer)
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    edges = np.geomspace(priorities.min() / 1.1, priorities.max() * 1.1, 51)
+    left.hist(priorities, edges.tolist())
+    left.set(xscale="log", xlabel="priority", ylabel="items")
+    groups = np.array_split(np.stack([ages, chances * len(ages)], 1), min(len(ages), 200))
+    right.plot(*np.array([group.mean(0) for group in groups]).T)
+    right.set(xlabel="age in rows", ylabel="chance, over that of a uniform draw", ylim=(0, None))
+    _save(figure, path)
+
+
+def _save(figure: Figure, path: FilePath) -> None:
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
 

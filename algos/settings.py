@@ -121,7 +121,9 @@ class Settings:
         if self.recurrent:
             defaults["batch_size"] = 16
         defaults["eval_every"] = max(1, (self.steps or int(defaults["steps"])) // 10)
-        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        unset: Any = {
+            name: value for name, value in defaults.items() if getattr(self, name) is None
+        }
         return dataclasses.replace(self, **unset)
 
     def continuing(self, saved: "Settings") -> "Settings":

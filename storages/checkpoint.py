@@ -87,6 +87,12 @@ class Archive:
         with archive.open(_HEADER) as member:
             self.header = json.loads(member.read(_MAX_HEADER_BYTES))
 
+    def verify(self) -> dict[str, int]:
+        """Check every member against its checksum, and return their sizes."""
+        if damaged := self._archive.testzip():
+            raise ValueError(f"{damaged} does not match its checksum")
+        return {member.filename: member.file_size for member in self._archive.infolist()}
+
     def read_into(self, name: str, target: Any) -> None:
         """Fill a contiguous array or byte tensor, whose shape and dtype the member must have."""
         with self._archive.open(f"{name}.npy") as member:

@@ -74,7 +74,16 @@ class EREBuffer(PERBuffer):
             if self._schedule == "adaptive" and self._trend.gradient is not None:
                 self._eta = schedules.adaptive_eta(self._settings["eta"], self._trend.gradient)
 
-    def _window(self, num_items: int, k: int, num_batches: int) -> int:
+    def window(self, k: int, num_batches: int) -> int:
+        return self._ck(self.num_items, k, num_batches)
+
+    def _ck(self, num_items: int, k: int, num_batches: int) -> int:
+        stride = self._steps.stride  # so that limits in transitions count sequences
+        base = num_items if self._base == "fill" else max(1, self.capacity // stride)
+        cmin = self._settings["cmin"] // stride or 1
+        return schedules.window(num_items, base, self.eta, cmin, k, num_batches)
+
+    def _next_window(self, num_items: int, k: int, num_batches: int) -> int:
         steps = self._steps
         if steps.num_ended and self._schedule == "adaptive":
             self.update_eta(steps.ended_returns / steps.num_ended)
@@ -82,9 +91,7 @@ class EREBuffer(PERBuffer):
         if num_batches == 1:
             k, num_batches = self._walk, ERE_BATCHES
             self._walk = (k + 1) % ERE_BATCHES
-        base = num_items if self._base == "fill" else max(1, self.capacity // steps.stride)
-        cmin = max(1, self.cmin // steps.stride)
-        return schedules.window(num_items, base, self.eta, cmin, k, num_batches)
+        return self._ck(num_items, k, num_batches)
 
     def after_gradients(self, batch: Any, info: Mapping[str, Any] | None = None) -> dict[str, Any]:
         info = super().after_gradients(batch, info) | {"eta": self.eta, "ck": batch.ck}

@@ -13,8 +13,9 @@ import numpy as np
 
 from storages import checks
 from storages.blocks import Layout
+from storages.copies import Move, as_table
 from storages.fields import Field, copy_checked
-from storages.memory import HostMemory, Move, as_table
+from storages.memory import HostMemory
 from storages.schema import Schema
 
 _GROWTH = 8  # a side store grows by an eighth: it can be large, so doubling would waste memory

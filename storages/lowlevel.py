@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
 from numba import extending
+from numba.core import cgutils, types
 from numpy.typing import DTypeLike
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -23,6 +23,7 @@ intrinsic: Any = extending.intrinsic  # callers do not pass the first parameter
 
 # Kernels never allocate, so they run without Numba's reference counting.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_INLINED: dict[str, Any] = {"forceinline": True, "no_cpython_wrapper": True}
 _BYTE_POINTER = ir.IntType(8).as_pointer()
 _INT32 = ir.IntType(32)
 _dispatchers: list[Any] = []  # they own the compiled code
@@ -36,10 +37,14 @@ def _kernel_checksum() -> int:
     )
 
 
-def _compile(function: Any, nogil: bool) -> Any:
+def _versioned(function: Any) -> Any:
     # Numba's cache watches only a function's own file, and would miss an edit to what it calls.
     function.__qualname__ += f"_{_kernel_checksum():08x}"
-    dispatcher = numba.njit(cache=True, nogil=nogil, **_OPTIONS)(function)
+    return function
+
+
+def _compile(function: Any, nogil: bool) -> Any:
+    dispatcher = numba.njit(cache=True, nogil=nogil, **_OPTIONS)(_versioned(function))
 
     _dispatchers.append(dispatcher)
 
@@ -67,10 +72,21 @@ def kernel_without_gil(function: Function) -> Function:
     return _compile(function, nogil=True)
 
 
+def thread_entry(function: Callable[[int], None]) -> Callable[[], int]:
+    """Turn a function of one address into a call that returns the address of its compiled code."""
+
+    @functools.cache
+    def compiled() -> Any:
+        options: Any = _OPTIONS | {"no_cfunc_wrapper": False}
+        return numba.cfunc(types.void(types.intp), cache=True, **options)(_versioned(function))
+
+    return lambda: compiled().address
+
+
 def inline(function: Function) -> Function:
     """Compile a function that only kernels call."""
-    options = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
-    return numba.njit(**options)(function)
+    compiled: Any = numba.njit(**_OPTIONS, **_INLINED)(function)
+    return compiled
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.ndarray:
@@ -108,15 +124,36 @@ def prefetch(_: Any, at: Any) -> Any:
     return types.void(types.intp), generate
 
 
-@intrinsic
-def copy_bytes(_: Any, target: Any, source: Any, nbytes: Any) -> Any:
-    """`memcpy` between two addresses."""
+@inline
+def prefetch_bytes(at: int, nbytes: int) -> None:
+    """Start loading a run of bytes. The processor follows a long one by itself."""
+    last = min(nbytes, 8 * CACHE_LINE) - 1
+    for offset in range(0, last, CACHE_LINE):
+        prefetch(at + offset)
+    prefetch(at + last)
 
+
+@intrinsic
+def _memcpy(_: Any, target: Any, source: Any, nbytes: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         to, origin = _pointer(builder, values[0]), _pointer(builder, values[1])
         cgutils.raw_memcpy(builder, to, origin, values[2], 1)
 
     return types.void(types.intp, types.intp, types.intp), generate
+
+
+@inline
+def copy_bytes(target: int, source: int, nbytes: int) -> None:
+    """Copy between two addresses, in pieces of a fixed size that need no call."""
+    if nbytes >= 32:
+        for offset in range(0, nbytes - 32, 32):
+            _memcpy(target + offset, source + offset, 32)
+        _memcpy(target + nbytes - 32, source + nbytes - 32, 32)
+    elif nbytes >= 16:
+        _memcpy(target, source, 16)
+        _memcpy(target + nbytes - 16, source + nbytes - 16, 16)
+    else:
+        _memcpy(target, source, nbytes)
 
 
 @intrinsic
@@ -151,11 +188,15 @@ def count_ones(_: Any, word: Any) -> Any:
     return types.int64(types.int64), generate
 
 
+def pointer_to(function: Any) -> int:
+    """The address of a ctypes function, or 0 for None."""
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
 def random_source(generator: np.random.Generator) -> RandomSource:
     """What `next_random` needs to draw from a generator, which must stay alive."""
     interface = generator.bit_generator.ctypes
-    function: Any = ctypes.cast(interface.next_double, ctypes.c_void_p).value
-    return function, interface.state_address
+    return pointer_to(interface.next_double), interface.state_address
 
 
 @intrinsic

@@ -122,9 +122,8 @@ def _draw(
 ) -> None:
     head = end % slots
     tail = head - (end - start)
-    count = cover(tree, max(tail, 0), head, window, 0)
-    if tail < 0:
-        count = cover(tree, tail + slots, slots, window, count)
+    count = cover(tree, tail + slots, slots, window, 0)  # what lies before the wrap, if anything
+    count = cover(tree, max(tail, 0), head, window, count)
     total = 0.0
     for i in range(count):
         total += tree[window[i]]

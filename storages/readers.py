@@ -9,8 +9,8 @@ import torch
 from storages import windows
 from storages.batch import Batch, SequenceBatch
 from storages.blocks import Layout, outlet
+from storages.copies import as_table
 from storages.fields import Field
-from storages.memory import as_table
 from storages.trajectories import Trajectories
 
 _REWARD, _DISCOUNT = Field("reward", torch.float32), Field("discount", torch.float32)
@@ -64,8 +64,7 @@ class TransitionReader(Reader):
         self, steps: Trajectories, gamma: float, count: int, device: torch.device, n_step: int
     ) -> None:
         super().__init__(steps, gamma, (count,), device, with_next_obs=True)
-        self._geometry = steps.geometry.copy()
-        self._geometry["n_step"] = n_step
+        self._geometry = steps.geometry._replace(n_step=n_step)
         fields = [_REWARD, _N_STEP, _FLAG, _DISCOUNT, _WEIGHTS]
         self._plans = outlet(Layout(fields, [(count,)] * len(fields)), device)
 
@@ -89,8 +88,8 @@ class SequenceReader(Reader):
     """Reads padded, time-major sequences with their recurrent states."""
 
     def __init__(self, steps: Trajectories, gamma: float, count: int, device: torch.device) -> None:
-        burn_in, length, n_step = steps.geometry[["burn_in", "length", "n_step"]].item()
-        rows, learning = (burn_in + length + n_step, count), (length, count)
+        g = steps.geometry
+        rows, learning = (g.burn_in + g.length + g.n_step, count), (g.length, count)
         super().__init__(steps, gamma, rows, device, with_next_obs=False)
         fields = [_REWARD, _FLAG, _FLAG, _FLAG, _REWARD, _DISCOUNT, _N_STEP, _WEIGHTS]
         self._plans = outlet(Layout(fields, [*[rows] * 3, *[learning] * 4, (count,)]), device)
@@ -99,6 +98,7 @@ class SequenceReader(Reader):
         layout = Layout(state.fields, [(count,)] * len(state.fields))
         moves = as_table(payload.state_moves(layout.spans, 0))
         self._gather_state = payload.memory.gatherer(layout, moves, device)
+        self._extents = np.empty((3, count), np.int64)
         self._state_refs = np.empty((1, count), np.int64)
 
     def read(self, ids: np.ndarray, weights: np.ndarray | float, ck: int) -> SequenceBatch:
@@ -107,7 +107,7 @@ class SequenceReader(Reader):
         per_weights[...] = weights
         windows.plan_sequences(
             steps.geometry, self._gamma, steps.cursor.end, steps.cells, ids, self._refs,
-            self._state_refs, *outputs,
+            self._state_refs, self._extents, *outputs,
         )  # fmt: skip
         state = None
         if payload.has_states:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
+import torch
 
 from storages import checks, windows
 from storages.fields import as_ids, as_numpy
@@ -19,7 +20,7 @@ _KEPT_READERS = 4
 class ReplayBuffer(StepBuffer):
     """Draws transitions or sequences uniformly. `StepBuffer` describes the arguments.
 
-    Sampling chooses how many of the newest items to draw from (`_window`), draws ids among them
+    Sampling chooses how many of the newest items to draw from (`_next_window`), draws ids among them
     (`_draw`), and reads a window around each id. Batches are `Batch`es, or with `sequences`
     `SequenceBatch`es, and later calls never change them.
     """
@@ -42,6 +43,16 @@ class ReplayBuffer(StepBuffer):
     def can_sample(self) -> bool:
         """Whether anything can be drawn."""
         return self.num_items > 0
+
+    def item_ids(self) -> torch.Tensor:
+        """The ids of all that can be drawn, oldest first, in O(N)."""
+        with self._lock:
+            ids = np.arange(self._steps.cursor.start, self._steps.cursor.end)
+            return torch.from_numpy(ids[self._steps.items.contains(ids)])
+
+    def window(self, k: int, num_batches: int) -> int:
+        """How many of the newest items batch k of `num_batches` would be drawn from now."""
+        return self.num_items
 
     def sample(self, batch_size: int) -> Any:
         """Draw one batch, with replacement, in O(batch_size log N)."""
@@ -97,14 +108,14 @@ class ReplayBuffer(StepBuffer):
             if not num_items:
                 what = "complete sequence" if self.sequences else "transition"
                 raise ValueError(f"the buffer holds no {what} yet; check can_sample first")
-            ck = self._window(num_items, k, num_batches)
+            ck = self._next_window(num_items, k, num_batches)
             ids = np.empty(batch_size, np.int64)
             batch = self._reader(batch_size).read(ids, self._draw(ck, ids), ck)
             self._last_ids = batch.idxs, ids
             return batch
 
-    def _window(self, num_items: int, k: int, num_batches: int) -> int:
-        """How many of the newest items batch k of `num_batches` is drawn from."""
+    def _next_window(self, num_items: int, k: int, num_batches: int) -> int:
+        """The window of the batch that is about to be drawn."""
         return num_items
 
     def _draw(self, ck: int, ids: np.ndarray) -> np.ndarray | float:

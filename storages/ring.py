@@ -4,7 +4,7 @@ The cell of env `e` in the r-th row ever added has id `r * num_proc + e`. Ids ne
 lives in slot `id % slots`, until a later row takes that slot.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,31 +12,30 @@ from storages import checks
 from storages.fields import as_ids
 from storages.lowlevel import inline
 
-# Kernels get these sizes as a one-element record array, which Numba takes faster than a tuple.
-GEOMETRY = np.dtype(
-    [
-        ("num_proc", np.int64),
-        ("capacity", np.int64),  # cells that can be read
-        ("slots", np.int64),  # cells that are kept; the rest hold older frames of the oldest cell
-        ("frames", np.int64),  # frames in the deepest stack
-        ("n_step", np.int64),
-        ("burn_in", np.int64),
-        ("length", np.int64),
-        ("stride", np.int64),  # steps from one item to the next in a trajectory
-        ("wait", np.int64),  # steps that an item needs before it can be drawn
-    ]
-)
+
+class Geometry(NamedTuple):
+    """The sizes that kernels need."""
+
+    num_proc: int
+    capacity: int  # cells that can be read
+    slots: int  # cells that are kept; the rest hold older frames of the oldest cell
+    frames: int  # frames in the deepest stack
+    n_step: int
+    burn_in: int
+    length: int
+    stride: int  # steps from one item to the next in a trajectory
+    wait: int  # steps that an item needs before it can be drawn
 
 
 @inline
-def later(g: Any, slot: int) -> int:
+def later(g: Geometry, slot: int) -> int:
     """The slot of the same env's next row."""
     slot += g.num_proc
     return slot - g.slots if slot >= g.slots else slot
 
 
 @inline
-def earlier(g: Any, slot: int) -> int:
+def earlier(g: Geometry, slot: int) -> int:
     """The slot of the same env's previous row."""
     slot -= g.num_proc
     return slot + g.slots if slot < 0 else slot

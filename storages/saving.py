@@ -122,8 +122,15 @@ def _read(
     file: IO[bytes], name: FilePath, placement: Mapping[str, Any], cls: type[Saveable] | None = None
 ) -> Saveable:
     with checkpoint.reading(file, name) as archive:
-        saved = Saveable._classes[archive.header["class"]]
-        buffer = object.__new__(cls or saved)
-        saved.__init__(buffer, **saved._arguments(archive.header["settings"]), **placement)
-        buffer._restore(archive)
-        return buffer
+        return rebuild(archive, placement, cls)
+
+
+def rebuild(
+    archive: Archive, placement: Mapping[str, Any], cls: type[Saveable] | None = None
+) -> Any:
+    """The object in an open file, as an instance of `cls` if that is given."""
+    saved = Saveable._classes[archive.header["class"]]
+    buffer = object.__new__(cls or saved)
+    saved.__init__(buffer, **saved._arguments(archive.header["settings"]), **placement)
+    buffer._restore(archive)
+    return buffer

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from storages import checks
-from storages.timeline import MAX_AGE
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ class Sequences:
     def __post_init__(self) -> None:
         checked = {
             "length": checks.integer("length", self.length),
-            "burn_in": checks.integer("burn_in", self.burn_in, 0, MAX_AGE - 1),
+            "burn_in": checks.integer("burn_in", self.burn_in, 0),
             "overlap": checks.integer("overlap", self.overlap, 0),
             "priority_eta": checks.number("priority_eta", self.priority_eta, 0, 1),
         }

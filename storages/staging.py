@@ -9,9 +9,9 @@ import numpy as np
 
 from storages import timeline
 from storages.blocks import Layout
+from storages.copies import Match, as_table
 from storages.fields import as_array, as_numpy, copy_checked
 from storages.frames import Payload
-from storages.memory import Match, as_table
 from storages.schema import with_defaults
 from storages.timeline import GAP, NO_FINAL_OBS, NOT_STACKED, SIGNALS
 

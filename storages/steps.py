@@ -10,10 +10,10 @@ from torch.utils import _pytree as pytree
 
 from storages import checks, timeline
 from storages.checkpoint import Archive, FilePath
+from storages.copies import NOWHERE
 from storages.envs import EnvShape, describe
 from storages.fields import as_array, as_ids, declare
 from storages.frames import stack_depths
-from storages.memory import NOWHERE
 from storages.readers import TransitionReader
 from storages.ring import last_occurrences
 from storages.saving import Saveable
@@ -300,7 +300,9 @@ class StepBuffer(Saveable):
 def _check_sequences(sequences: Any, size: int, n_step: int) -> None:
     if not isinstance(sequences, Sequences | None):
         raise ValueError(f"sequences must be a Sequences(length, ...), got {sequences!r}")
-    if sequences and size < (rows := sequences.burn_in + sequences.length + n_step):
+    rows = sequences.burn_in + sequences.length + n_step if sequences else 0
+    checks.integer("burn_in + length + n_step", rows, 0, timeline.MAX_AGE)
+    if size < rows:
         raise ValueError(
             f"the ring is too short: a sequence spans burn_in + length + n_step = {rows} rows, "
             f"but size is {size} (capacity / num_proc)"

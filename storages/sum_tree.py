@@ -70,23 +70,27 @@ def refresh(tree: np.ndarray, nodes: np.ndarray, count: int) -> None:
 
 @inline
 def cover(tree: np.ndarray, start: int, stop: int, nodes: np.ndarray, count: int) -> int:
-    """Append the O(log N) nodes that make up leaves [start, stop), and return the new count.
+    """Append the O(log N) nodes that make up leaves [start, stop) in order; return the count.
 
     Searching these nodes stays exact when the rest of the tree holds far more mass than the
     range does. An offset into the total would round the range away.
     """
     low, high = first_leaf(tree) + start, first_leaf(tree) + stop
+    right_edge = len(nodes)  # its nodes come right to left, so they wait at the end
     while low < high:
         if low % FANOUT:
-            node, low = low, low + 1
+            nodes[count] = low
+            count += tree[low] > 0
+            low += 1
         elif high % FANOUT:
-            node = high = high - 1
+            high -= 1
+            nodes[right_edge - 1] = high
+            right_edge -= tree[high] > 0
         else:
             low, high = _parent(low), _parent(high)
-            continue
-        if tree[node] > 0:
-            nodes[count] = node
-            count += 1
+    for node in nodes[right_edge:]:
+        nodes[count] = node
+        count += 1
     return count
 
 

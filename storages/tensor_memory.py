@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from storages.blocks import Layout
-from storages.memory import NOWHERE, Gather, HostMemory, require, require_ram
+from storages.copies import NOWHERE
+from storages.memory import Gather, HostMemory, require, require_ram
 
 
 class TensorMemory(HostMemory):

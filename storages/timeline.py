@@ -5,13 +5,12 @@ step records its age in its trajectory, so a step goes on in the next row exactl
 age is above 0. This one rule bounds n-step sums, frame stacks and sequences.
 """
 
-from typing import Any
-
 import numpy as np
 
+from storages.copies import NOWHERE
 from storages.items import apply_changes
 from storages.lowlevel import inline, kernel
-from storages.memory import NOWHERE
+from storages.ring import Geometry
 
 # The flags of a cell. One without STEP is a hole: a reset row, or a dropped step.
 STEP, TERMINATED, TRUNCATED, TERMINAL = 1, 2, 4, 8
@@ -25,7 +24,7 @@ GAP, NOT_STACKED, NO_FINAL_OBS, BAD_REWARD, BAD_FLAG = 1, 2, 4, 8, 16
 SKIP_RESET_ROWS, CUT_AT_GAPS, DROP_WITHOUT_FINAL_OBS = 1, 2, 4
 
 SIGNALS = ("reward", "terminated", "truncated", "terminal")
-MAX_AGE = 65_535  # stored ages stop here; only a frame stack or a burn-in looks back by age
+MAX_AGE = 65_535  # stored ages stop here; no frame stack or sequence is longer
 _MAX_REWARD = float(np.finfo(np.float32).max)
 
 # `first_obs` and `state` are entries of the side stores, or 0.
@@ -43,14 +42,14 @@ def is_open(flags: int) -> bool:
 
 
 @inline
-def _opens_window(g: Any, age: int) -> bool:
+def _opens_window(g: Geometry, age: int) -> bool:
     """Whether a step of this age can be the first row that an item reads."""
     return age == 0 or g.stride == 1 or (age + g.burn_in) % g.stride == 0
 
 
 @kernel
 def classify(
-    geometry: np.ndarray,
+    g: Geometry,
     rules: int,
     tails: np.ndarray,
     signals: np.ndarray,
@@ -61,7 +60,6 @@ def classify(
 
     Returns a fault (or 0) with its cell, and how many first observations and states they bring.
     """
-    g = geometry[0]
     first_observations = states = 0
     for i in range(len(marks)):
         if not abs(signals[0, i]) <= _MAX_REWARD:
@@ -117,7 +115,7 @@ def _release(free: np.ndarray, entry: int) -> None:
 
 
 @inline
-def _close(g: Any, last: int, age: int, changes: np.ndarray, count: int) -> int:
+def _close(g: Geometry, last: int, age: int, changes: np.ndarray, count: int) -> int:
     """Admit the items that were waiting for more steps of a trajectory that ends at id `last`."""
     for back in range(age % g.stride, min(age + 1, g.wait - 1), g.stride):
         changes[count] = (last - back * g.num_proc) % g.slots
@@ -126,7 +124,7 @@ def _close(g: Any, last: int, age: int, changes: np.ndarray, count: int) -> int:
 
 
 @inline
-def _retire(g: Any, cells: np.ndarray, slot: int, changes: np.ndarray, count: int) -> int:
+def _retire(g: Geometry, cells: np.ndarray, slot: int, changes: np.ndarray, count: int) -> int:
     """Remove the items whose first row is the step in `slot`."""
     age = cells[slot].age
     for ahead in range(g.burn_in if age else 0, g.burn_in + 1, g.stride):
@@ -139,7 +137,7 @@ def _retire(g: Any, cells: np.ndarray, slot: int, changes: np.ndarray, count: in
 
 @kernel
 def commit(
-    geometry: np.ndarray,
+    g: Geometry,
     end: int,
     cells: np.ndarray,
     tails: np.ndarray,
@@ -160,7 +158,6 @@ def commit(
     newest frame first. The first half of `changes` gets the changes to the items. Returns their
     number, the steps added and evicted, and the count and summed return of ended episodes.
     """
-    g = geometry[0]
     count = added = evicted = episodes = 0
     returns = 0.0
     for first in range(start, stop, g.num_proc):
@@ -219,7 +216,7 @@ def commit(
 
 @kernel
 def cut(
-    geometry: np.ndarray,
+    g: Geometry,
     end: int,
     tails: np.ndarray,
     bits: np.ndarray,
@@ -227,7 +224,6 @@ def cut(
     changes: np.ndarray,
 ) -> int:
     """End every open trajectory, and return the number of changes to the items."""
-    g = geometry[0]
     count = 0
     for env in range(g.num_proc):
         tail = tails[env]

@@ -13,7 +13,7 @@ from storages.frames import Payload
 from storages.items import Items
 from storages.lowlevel import aligned_zeros
 from storages.memory import HostMemory
-from storages.ring import GEOMETRY, Cursor
+from storages.ring import Cursor, Geometry
 from storages.schema import GROUPS, Nest, Schema
 from storages.sequences import Sequences
 from storages.staging import Staging
@@ -56,9 +56,7 @@ class Trajectories:
         wait = item.length + n_step if sequences else 1
         self.stride = item.stride
         ring = envs.num_proc, cursor.capacity, cursor.slots, frames
-        self.geometry = np.array(
-            [(*ring, n_step, item.burn_in, item.length, item.stride, wait)], GEOMETRY
-        )
+        self.geometry = Geometry(*ring, n_step, item.burn_in, item.length, item.stride, wait)
 
         self.cells = aligned_zeros((cursor.slots,), CELL)
         self.tails = np.zeros(envs.num_proc, TAIL)

@@ -4,25 +4,40 @@ These kernels see neither payload nor how the ids were drawn. The refs that they
 for the step's own record, and then a row for each frame of an observation, newest first.
 """
 
-from typing import Any
-
 import numpy as np
 
+from storages.copies import NOWHERE
 from storages.lowlevel import address, inline, kernel, prefetch
-from storages.memory import NOWHERE
-from storages.ring import earlier, later
+from storages.ring import Geometry, earlier, later
 from storages.timeline import STEP, STOPS_BOOTSTRAP
 
 
 @inline
-def _goes_on(g: Any, cells: np.ndarray, slot: int, newest: int) -> bool:
+def _goes_on(g: Geometry, cells: np.ndarray, slot: int, newest: int) -> bool:
     """Whether the trajectory in `slot` has a next step. `newest` is the newest row's first slot."""
     return not 0 <= slot - newest < g.num_proc and cells[later(g, slot)].age > 0
 
 
 @inline
+def _count_steps(g: Geometry, cells: np.ndarray, first: int, end: int, limit: int) -> int:
+    """How many steps a trajectory has from id `first` on, up to `limit`.
+
+    The step k rows on belongs to it exactly when its age is at least k, so bisect.
+    """
+    low, high = 1, min(limit, (end - 1 - first) // g.num_proc + 1)
+    ahead = high - 1  # most trajectories go on past the limit
+    while low < high:
+        if cells[(first + ahead * g.num_proc) % g.slots].age >= ahead:
+            low = ahead + 1
+        else:
+            high = ahead
+        ahead = (low + high) // 2
+    return low
+
+
+@inline
 def _n_step_sum(
-    g: Any, cells: np.ndarray, slot: int, newest: int, gamma: float
+    g: Geometry, cells: np.ndarray, slot: int, newest: int, gamma: float
 ) -> tuple[float, float, int, int]:
     """Return sum(gamma ** i * reward[i] for i < m), the discount, m, and the m-th step's slot."""
     total, discount, steps = float(cells[slot].reward), gamma, 1
@@ -38,7 +53,7 @@ def _n_step_sum(
 
 @inline
 def _locate_obs(
-    g: Any, cells: np.ndarray, slot: int, in_ring: int, refs: np.ndarray, row: int, i: int
+    g: Geometry, cells: np.ndarray, slot: int, in_ring: int, refs: np.ndarray, row: int, i: int
 ) -> None:
     """Point at the observation that follows the step in `slot`, `in_ring` steps into a trajectory.
 
@@ -55,7 +70,7 @@ def _locate_obs(
 
 @kernel
 def plan_transitions(
-    geometry: np.ndarray,
+    g: Geometry,
     gamma: float,
     end: int,
     cells: np.ndarray,
@@ -67,7 +82,6 @@ def plan_transitions(
     discount: np.ndarray,
 ) -> None:
     """Plan the n-step transition from each id. `refs` gets the step, obs, then next_obs."""
-    g = geometry[0]
     newest = (end - g.num_proc) % g.slots
     for i in range(len(ids)):
         slot = refs[0, i] = ids[i] % g.slots
@@ -88,13 +102,14 @@ def plan_transitions(
 
 @kernel
 def plan_sequences(
-    geometry: np.ndarray,
+    g: Geometry,
     gamma: float,
     end: int,
     cells: np.ndarray,
     ids: np.ndarray,
     refs: np.ndarray,
     state_refs: np.ndarray,
+    extents: np.ndarray,
     reward: np.ndarray,
     terminated: np.ndarray,
     valid: np.ndarray,
@@ -104,43 +119,57 @@ def plan_sequences(
     n_step: np.ndarray,
 ) -> None:
     """Plan the sequence whose learning part starts at each id. `refs` gets the step, then obs."""
-    g = geometry[0]
     newest = (end - g.num_proc) % g.slots
-    for s in range(len(ids)):
+    count, num_rows = len(ids), len(valid)
+    slots, first_rows, stop_rows = extents[0], extents[1], extents[2]
+    for s in range(count):
         burn_in = min(cells[ids[s] % g.slots].age, g.burn_in)
-        slot = (ids[s] - burn_in * g.num_proc) % g.slots
-        state_refs[0, s] = ~cells[slot].state
-        before, age = earlier(g, slot), cells[slot].age + 0
-        has_step = has_obs = False
-        for t in range(len(valid)):
-            if t == g.burn_in - burn_in:
-                has_step = has_obs = True
-            i = t * len(ids) + s
-            valid[t, s] = has_obs
-            refs[0, i] = slot if has_step else NOWHERE
-            reward[t, s] = cells[slot].reward if has_step else 0.0
-            terminated[t, s] = has_step and cells[slot].flags & STOPS_BOOTSTRAP != 0
-            if has_obs:
-                _locate_obs(g, cells, before, age, refs, 1, i)
+        slots[s], first_rows[s] = (ids[s] - g.burn_in * g.num_proc) % g.slots, g.burn_in - burn_in
+        stop_rows[s] = g.burn_in + _count_steps(g, cells, ids[s], end, num_rows - g.burn_in)
+
+    # Whole rows at a time, in loops simple enough for vector instructions.
+    for t in range(num_rows):
+        steps, is_valid = refs[0, t * count :], valid[t]
+        for s in range(count):
+            steps[s] = slots[s] if (first_rows[s] <= t) & (t < stop_rows[s]) else NOWHERE
+            is_valid[s] = (first_rows[s] <= t) & (t <= stop_rows[s])  # with the final observation
+            slots[s] = later(g, slots[s])
+        for back in range(g.frames):  # each step holds the newest frame of the next row
+            frames, older = refs[1 + back, t * count :], refs[0, max(0, t - 1 - back) * count :]
+            for s in range(count):
+                frames[s] = older[s] if is_valid[s] else NOWHERE
+        rewards, stops = reward[t], terminated[t]
+        for s in range(count):
+            prefetch(address(cells, slots[s]))
+            cell, exists = cells[max(steps[s], 0)], steps[s] != NOWHERE
+            rewards[s] = cell.reward if exists else 0.0
+            stops[s] = exists & (cell.flags & STOPS_BOOTSTRAP != 0)
+        if 0 <= t - g.burn_in < g.length:
+            for s in range(count):
+                mask[t - g.burn_in, s] = steps[s] != NOWHERE
+
+    for s in range(count):  # the first rows also need frames from before the sequence
+        first = refs[0, first_rows[s] * count + s]
+        state_refs[0, s] = ~cells[first].state
+        before = earlier(g, first)
+        for t in range(first_rows[s], min(first_rows[s] + g.frames, stop_rows[s] + 1, num_rows)):
+            age = cells[first].age + t - first_rows[s]
+            _locate_obs(g, cells, before, age, refs, 1, t * count + s)
+            before = later(g, before)
+
+    for t in range(g.length):
+        steps = refs[0, (g.burn_in + t) * count :]
+        sums, discounts, taken = returns[t], discount[t], n_step[t]
+        for s in range(count):
+            if steps[s] == NOWHERE:
+                sums[s] = discounts[s] = taken[s] = 0
             else:
-                for back in range(g.frames):
-                    refs[1 + back, i] = NOWHERE
-
-            u = t - g.burn_in
-            if 0 <= u < g.length:
-                mask[u, s] = has_step
-                sums = _n_step_sum(g, cells, slot, newest, gamma) if has_step else (0.0, 0.0, 0, 0)
-                returns[u, s], discount[u, s], n_step[u, s], _ = sums
-
-            has_obs = has_step  # the row after the last step holds the final observation
-            if has_step:
-                has_step = _goes_on(g, cells, slot, newest)
-                before, slot, age = slot, later(g, slot), age + 1
+                sums[s], discounts[s], taken[s], _ = _n_step_sum(g, cells, steps[s], newest, gamma)
 
 
 @kernel
 def mix_errors(
-    geometry: np.ndarray,
+    g: Geometry,
     start: int,
     end: int,
     cells: np.ndarray,
@@ -153,14 +182,10 @@ def mix_errors(
 
     Only existing steps count. A dead id has none, and gets 0.
     """
-    g = geometry[0]
-    newest = (end - g.num_proc) % g.slots
     for s in range(len(ids)):
-        slot, steps, total, largest = ids[s] % g.slots, 0, 0.0, 0.0
-        exists = start <= ids[s] < end
-        while exists and steps < g.length:
-            total += abs(errors[steps, s])
-            largest = max(largest, abs(errors[steps, s]))
-            exists = _goes_on(g, cells, slot, newest)
-            slot, steps = later(g, slot), steps + 1
+        steps = _count_steps(g, cells, ids[s], end, g.length) if start <= ids[s] < end else 0
+        total = largest = 0.0
+        for t in range(steps):
+            total += abs(errors[t, s])
+            largest = max(largest, abs(errors[t, s]))
         mixed[s] = max_share * largest + (1 - max_share) * total / max(steps, 1)

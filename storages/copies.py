@@ -1,0 +1,154 @@
+"""Copies and comparisons between a block of fields and tables of byte records.
+
+Nothing here knows about replay. A copy is described by two integer tables:
+
+- `refs[r, i]` says where record r of item i lies: a row of the main table, `~row` of a side
+  table, or `NOWHERE`, which reads as zeros and is not written.
+- Each `Move` ties a run of bytes in such a record to a run of bytes in a block.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+
+from storages import threads
+from storages.lowlevel import (
+    address,
+    copy_bytes,
+    inline,
+    kernel,
+    kernel_without_gil,
+    prefetch_bytes,
+    same_bytes,
+    thread_entry,
+    zero_bytes,
+)
+
+NOWHERE = ~0
+
+_TILE_BYTES = 8192
+_LOOK_AHEAD = 32  # items whose records are loading while one is copied
+
+
+class Move(NamedTuple):
+    """`nbytes` at `in_record` in record `refs[ref, i]`, and at `in_block + i * stride`."""
+
+    ref: int
+    in_record: int
+    nbytes: int
+    in_block: int
+    stride: int
+
+
+class Match(NamedTuple):
+    """`nbytes` at `left + i * stride` and at `right + i * stride`, which should be equal.
+
+    With `earlier >= 0`, item i is compared with item `i - lag`, and the first `lag` items with
+    those at `earlier` in an earlier block. An item that differs gets the bits of `mark`.
+    """
+
+    mark: int
+    left: int
+    right: int
+    earlier: int
+    nbytes: int
+    stride: int
+
+
+def as_table(rows: Sequence[Move] | Sequence[Match]) -> np.ndarray:
+    """Moves or matches as a table for the kernels."""
+    return np.array(rows, np.int64) if rows else np.empty((0, len(Move._fields)), np.int64)
+
+
+@inline
+def _record(table: np.ndarray, side: np.ndarray, ref: int) -> int:
+    return address(table, ref) if ref >= 0 else address(side, ~ref)
+
+
+@inline
+def _gather_range(
+    block: np.ndarray,
+    table: np.ndarray,
+    side: np.ndarray,
+    refs: np.ndarray,
+    moves: np.ndarray,
+    start: int,
+    stop: int,
+) -> None:
+    # A tile is small enough that a frame shared by obs and next_obs comes from memory once.
+    tile = max(1, _TILE_BYTES // (table.shape[1] + 1))
+    for first in range(start, stop, tile):
+        for m in range(len(moves)):
+            r, in_record, nbytes, in_block, stride = moves[m]
+            target = address(block, in_block + first * stride)
+            row = refs[r, first:stop]
+            for i in range(min(tile, len(row))):
+                coming = row[min(i + _LOOK_AHEAD, len(row) - 1)]
+                prefetch_bytes(_record(table, side, coming) + in_record, nbytes)
+                if row[i] == NOWHERE:
+                    zero_bytes(target, nbytes)
+                else:
+                    copy_bytes(target, _record(table, side, row[i]) + in_record, nbytes)
+                target += stride
+
+
+@kernel_without_gil
+def gather(
+    block: np.ndarray, table: np.ndarray, side: np.ndarray, refs: np.ndarray, moves: np.ndarray
+) -> None:
+    _gather_range(block, table, side, refs, moves, 0, refs.shape[1])
+
+
+_BYTES, _INTEGERS = types.uint8[:, ::1], types.int64[:, ::1]
+_JOB = types.Tuple((threads.OPENMP_TYPE, types.uint8[::1], _BYTES, _BYTES, _INTEGERS, _INTEGERS))
+
+
+@thread_entry
+def gather_own_share(job: int) -> None:
+    openmp, block, table, side, refs, moves = threads.job_at(job, _JOB)
+    start, stop = threads.own_share(openmp, refs.shape[1])
+    _gather_range(block, table, side, refs, moves, start, stop)
+
+
+@kernel_without_gil
+def gather_on_threads(count: int, entry: int, job: tuple[Any, ...]) -> None:
+    threads.run_on_threads(job[0], count, entry, job)
+
+
+@kernel
+def scatter(
+    block: np.ndarray,
+    table: np.ndarray,
+    side: np.ndarray,
+    refs: np.ndarray,
+    moves: np.ndarray,
+    start: int,
+    stop: int,
+) -> None:
+    for i in range(start, stop):
+        for m in range(len(moves)):
+            r, in_record, nbytes, in_block, stride = moves[m]
+            if refs[r, i] != NOWHERE:
+                source = address(block, in_block + i * stride)
+                copy_bytes(_record(table, side, refs[r, i]) + in_record, source, nbytes)
+
+
+@kernel
+def compare(
+    block: np.ndarray, earlier_block: np.ndarray, matches: np.ndarray, lag: int, marks: np.ndarray
+) -> None:
+    for i in range(len(marks)):
+        marks[i] = 0
+    for m in range(len(matches)):
+        mark, left, right, earlier, nbytes, stride = matches[m]
+        for i in range(len(marks)):
+            if earlier < 0:
+                other = address(block, right + i * stride)
+            elif i < lag:
+                other = address(earlier_block, earlier + i * stride)
+            else:
+                other = address(block, right + (i - lag) * stride)
+            if not same_bytes(address(block, left + i * stride), other, nbytes):
+                marks[i] |= mark

@@ -1,0 +1,155 @@
+"""The losses and networks, apart from the training loop."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch.utils import _pytree as pytree
+
+from algos import DQN, SAC, Settings
+from algos.acting import Collector
+from algos.encoders import make_encoder
+from algos.envs import make_envs
+from algos.lessons import Lesson, SequenceLesson
+from storages import ReplayBuffer
+from tests.helpers import count_up, make
+
+AGENTS = [(DQN, "CartPole-v1"), (SAC, "Pendulum-v1")]
+
+
+def collected(kind, env_id, rows=60, **options):
+    torch.manual_seed(0)
+    settings = Settings(kind.__name__.lower(), env_id, hidden=(16,), **options).with_defaults(False)
+    envs = make_envs(env_id, 2)
+    algorithm = kind(envs.single_observation_space, envs.single_action_space, settings)
+    factory = ReplayBuffer.create_factory(1000, n_step=2, seed=0)
+    buffer = factory("cpu", algorithm.actor, algorithm, envs)
+    collector, states = Collector(envs, env_id, algorithm.actor, buffer, 0), []
+    algorithm.actor.torso.step = recording(algorithm.actor.torso.step, states)
+    for _ in range(rows):
+        collector.collect(0.5)
+    return algorithm, buffer, states
+
+
+def recording(step, states):
+    def wrapped(*arguments):
+        features, state = step(*arguments)
+        states.append(features)
+        return features, state
+
+    return wrapped
+
+
+def test_weights_multiply_losses_one_to_one():
+    batch = dataclasses.replace(count_up(make(), 2).get([0, 1]), per_weights=torch.tensor([1.0, 0]))
+    assert Lesson(batch).weighted_mean(torch.tensor([2.0, 4])).item() == 1
+
+
+def test_dqn_values_the_online_networks_choice_with_the_target_network():
+    dqn, buffer, _ = collected(DQN, "CartPole-v1")
+    torch.nn.init.normal_(dqn.target.head.layers[-1].weight)
+    batch = dataclasses.replace(buffer.sample(64), per_weights=torch.rand(64))
+    rows = torch.arange(64)
+    choice = dqn.actor.head(batch.next_obs).argmax(1)
+    wanted = batch.reward + batch.discount * dqn.target.head(batch.next_obs)[rows, choice]
+    errors = wanted - dqn.actor.head(batch.obs)[rows, batch.action]
+    huber = torch.where(errors.abs() < 1, errors**2 / 2, errors.abs() - 0.5)
+    info = dqn.update(batch)
+    torch.testing.assert_close(info["errors"], errors)
+    torch.testing.assert_close(info["loss"], (batch.per_weights * huber).mean())
+
+
+def test_sacs_log_density_is_that_of_a_squashed_gaussian():
+    sac, buffer, _ = collected(SAC, "Pendulum-v1")
+    obs = buffer.sample(32).obs
+    action, log_density = sac.actor.sample(obs)
+    mean, log_std = sac.actor.head(obs).chunk(2, -1)
+    gaussian = torch.distributions.Normal(mean, log_std.exp())
+    squashed = torch.distributions.TransformedDistribution(
+        gaussian, torch.distributions.TanhTransform()
+    )
+    torch.testing.assert_close(log_density, squashed.log_prob(action)[:, 0], atol=1e-2, rtol=0)
+
+
+def test_sacs_critics_learn_from_weights_and_discounts():
+    sac, buffer, _ = collected(SAC, "Pendulum-v1")
+    batch = buffer.sample(2)
+    batch = dataclasses.replace(batch, discount=torch.zeros(2), per_weights=torch.tensor([1.0, 0]))
+    inputs = torch.cat([batch.obs, batch.action / 2], 1)
+    errors = torch.stack([critic(inputs)[:, 0] - batch.reward for critic in sac.critics])
+    info = sac.update(batch)
+    torch.testing.assert_close(info["loss"], errors[:, 0].square().mean() / 2)
+    torch.testing.assert_close(info["errors"], errors.abs().mean(0))
+    assert sac.log_temperature < 0  # a fresh policy has more entropy than the target
+
+
+def test_sacs_actions_span_the_envs_bounds():
+    space = spaces.Box(np.float32([[10, -3]]), np.float32([[12, -3]]))
+    sac = SAC(spaces.Discrete(2), space, Settings("sac", "").with_defaults(False))
+    actions, _ = sac.actor.act(np.zeros(500, int), explore=True)
+    assert all(action in space for action in actions)
+    assert actions[:, 0, 0].min() < 10.1 and actions[:, 0, 0].max() > 11.9
+
+
+@pytest.mark.parametrize(("kind", "env_id"), AGENTS)
+def test_an_unroll_gives_the_states_that_the_network_had_while_acting(kind, env_id):
+    options = {"recurrent": True, "sequence_length": 4, "burn_in": 5, "overlap": 1}
+    algorithm, buffer, acted = collected(kind, env_id, 230, **options)
+    batch = buffer.get(buffer.item_ids())
+    assert (~batch.valid[0]).sum() > 4 and (batch.valid[4] & ~batch.valid[0]).any()
+
+    features, _ = SequenceLesson(batch, 5).features(algorithm.actor.torso)
+    ids = (batch.idxs + 2 * torch.arange(4)[:, None])[batch.mask]
+    torch.testing.assert_close(features[batch.mask.flatten()], torch.cat(acted)[ids])
+
+
+def test_a_sequence_bootstraps_from_the_row_after_its_n_steps_and_skips_padding():
+    dqn, buffer, _ = collected(DQN, "CartPole-v1", recurrent=True)
+    batch = buffer.get(buffer.item_ids())
+    lesson = SequenceLesson(batch, 4)
+    following = lesson.next_features(dqn.actor.torso).view(16, -1, 4 + 64)
+    for t, s in batch.mask.nonzero().tolist():
+        assert torch.equal(following[t, s, :4], batch.obs[4 + t + batch.n_step[t, s], s])
+    assert not batch.mask.all()
+    assert lesson.weighted_mean(
+        torch.where(batch.mask, 3.0, 1e6).flatten()
+    ).item() == pytest.approx(3)
+
+
+def test_burn_in_carries_no_gradient():
+    dqn, buffer, _ = collected(DQN, "CartPole-v1", recurrent=True)
+    batch = buffer.sample(8)
+    dqn.loss(SequenceLesson(dataclasses.replace(batch, obs=batch.obs.requires_grad_()), 4))[
+        0
+    ].backward()
+    assert not batch.obs.grad[:4].any() and batch.obs.grad[4:].any()
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Box(0, 1, ()),
+        spaces.Box(0, 1, (2, 3)),
+        spaces.Discrete(3, start=-1),
+        spaces.MultiDiscrete([[2, 3]], start=[[5, 0]]),
+        spaces.MultiBinary(4),
+        *(
+            spaces.Box(0, 255, s, np.uint8)
+            for s in [(4, 84, 84), (64, 48, 3), (40, 40), (2, 36, 36, 3)]
+        ),
+        spaces.Box(0, 1, (10, 10, 6), bool),
+        spaces.Dict(a=spaces.Tuple([spaces.Discrete(2), spaces.Box(0, 255, (7, 7, 3), np.uint8)])),
+    ],
+    ids=str,
+)
+def test_every_kind_of_space_is_encoded_under_any_leading_axes(space):
+    space.seed(1)
+    samples = [pytree.tree_map(torch.as_tensor, space.sample()) for _ in range(12)]
+    rows = pytree.tree_map(lambda *leaves: torch.stack(leaves), *samples)
+    encoder = make_encoder(space)
+    flat = encoder(rows)
+    assert flat.shape == (12, encoder.size) and len(flat.unique(dim=0)) > 1
+    folded = encoder(pytree.tree_map(lambda leaf: leaf.unflatten(0, (3, 4)), rows))
+    torch.testing.assert_close(folded.flatten(0, 1), flat)

@@ -1,0 +1,69 @@
+import multiprocessing
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import storages
+from benchmarks.durability import soak
+from storages import EREBuffer
+from tests.helpers import make
+
+
+@pytest.fixture
+def eager_switching():
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(before)
+
+
+def add_constant(buffer, k, width=2000):
+    wide = np.full((1, width), k, np.float32)
+    buffer.add(wide, wide, wide, [k], [True], [False], extras={"k": [k]})
+
+
+def assert_one_k_a_row(batch):
+    k = batch.reward[:, None]
+    assert all((field == k).all() for field in (batch.obs, batch.action, batch.next_obs))
+    assert torch.equal(batch.extras["k"].float(), batch.reward)
+
+
+def test_a_learner_never_sees_a_half_written_row(eager_switching, placement, tmp_path):
+    buffer = make(EREBuffer, 3, alpha=0.6, **placement)
+    add_constant(buffer, 0)
+
+    def collect(first):
+        for k in range(first, 600, 2):
+            add_constant(buffer, k)
+
+    with ThreadPoolExecutor() as pool:
+        collectors = [pool.submit(collect, first) for first in (0, 1)]
+        buffer.save(tmp_path / "a")
+        assert_one_k_a_row(storages.load(tmp_path / "a").sample(8))
+        while not all(collector.done() for collector in collectors):
+            batch = buffer.sample(16)
+            assert_one_k_a_row(batch)
+            buffer.after_gradients(batch, {"errors": batch.reward})
+    assert [collector.result() for collector in collectors] == [None, None]
+    assert buffer.item_ids().tolist() == [598, 599, 600]
+
+
+def test_a_forked_child_samples_large_batches():
+    def sample():
+        batch = buffer.sample(200)
+        sys.exit(0 if (batch.obs.numpy() == 7).all() else 1)
+
+    buffer = make()
+    add_constant(buffer, 7)
+    buffer.sample(200)  # starts the parent's threads
+    child = multiprocessing.get_context("fork").Process(target=sample, daemon=True)
+    child.start()
+    child.join(30)
+    assert child.exitcode == 0
+
+
+def test_a_short_soak_leaves_the_tree_exact():
+    assert soak(100_000, capacity=2000).drift == 0
