@@ -112,10 +112,15 @@ class Run:
             torch.save({**learner, "version": _VERSION, "buffer": name}, file)
         self._remove_buffers(but=name)
 
+    @property
+    def has_checkpoint(self) -> bool:
+        """Whether the run got as far as its first checkpoint."""
+        return (self._checkpoint / "learner.pt").exists()
+
     def read_checkpoint(self) -> dict[str, Any] | None:
         """The learner's last state, or None if the run ended before its first checkpoint."""
         path = self._checkpoint / "learner.pt"
-        learner = _load(path) if path.exists() else None
+        learner = _load(path) if self.has_checkpoint else None
         if learner:
             check_version(path, learner["version"], _VERSION)
         self._remove_buffers(but=learner and learner["buffer"])

@@ -78,6 +78,8 @@ class Settings:
     """Where the buffer's data lives."""
     scratch_dir: str | None = None
     """Keep the buffer's data on the disk of this folder, in place of RAM."""
+    prefill: str | None = None
+    """A Minari dataset, by id or folder, to start from. Learning then starts at once."""
 
     recurrent: bool = False
     """Give the networks an LSTM, and replay sequences."""
@@ -118,6 +120,8 @@ class Settings:
         defaults = _DEFAULTS[self.algorithm] | {"overlap": self.sequence_length // 2}
         if has_images:
             defaults |= _IMAGE_DEFAULTS[self.algorithm]
+        if self.prefill:
+            defaults["learning_starts"] = 0
         if self.recurrent:
             defaults["batch_size"] = 16
         defaults["eval_every"] = max(1, (self.steps or int(defaults["steps"])) // 10)
@@ -168,7 +172,13 @@ _CHECKS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("tau", "eta"), (checks.positive, 1)),
     **dict.fromkeys(("alpha", "checkpoint_seconds"), (checks.number, 0)),
 }
-_AS_TEXT = ("out", "scratch_dir", "device", "storage_device")  # Python callers may pass objects
+_AS_TEXT = (
+    "out",
+    "scratch_dir",
+    "prefill",
+    "device",
+    "storage_device",
+)  # Python callers may pass objects
 _FREE_ON_RESUME = {
     *("steps", "out", "resume", "device", "storage_device", "scratch_dir", "threads", "compile"),
     *("eval_every", "eval_episodes", "checkpoint_seconds", "progress"),

@@ -22,6 +22,7 @@ from algos.encoders import has_images
 from algos.envs import ATARI_FRAMES, is_atari, make_envs
 from algos.networks import Policy
 from algos.plots import plot_run
+from algos.prefill import prefill
 from algos.runs import METRICS, Run
 from algos.sac import SAC
 from algos.settings import Settings
@@ -70,6 +71,9 @@ def train(settings: Settings, storage_factory: Callable[..., Any] | None = None)
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(filled.threads or torch.get_num_threads())
         trainer = _Trainer(filled, envs, storage_factory or make_factory(filled))
+
+        if filled.prefill and not (run and run.has_checkpoint):
+            prefill(trainer.buffer, filled, envs, trainer.algorithm.actor)
 
         run = run or Run.create(filled)
         try:

@@ -1,5 +1,6 @@
 """What buffers take in memory and on disk, and how fast they get there and back."""
 
+import functools
 import os
 import resource
 import tempfile
@@ -115,7 +116,7 @@ def saving(folder: Path = Path("runs"), capacity: int = 300_000) -> None:
             for path in ours, plain:
                 path.unlink(missing_ok=True)
             times["write"].append(timed(lambda: write_plainly(plain))[0])
-            times["save"].append(timed(lambda: buffer.save(ours))[0])
+            times["save"].append(timed(functools.partial(buffer.save, ours))[0])
             buffer = None
             times["read"].append(timed(lambda: np.fromfile(uncached(plain), np.uint8))[0])
             seconds, buffer = timed(lambda: storages.load(uncached(ours)))

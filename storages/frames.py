@@ -100,7 +100,7 @@ class Payload:
         self.states = SideStore(memory, state_width, 1, slots)
         self.has_states = bool(schema.state.fields)
         if self.has_states:
-            self.states.reserve(num_states)
+            self.states.reserve(num_states + num_states // 500)  # envs are not in phase
 
     @property
     def nbytes(self) -> int:

@@ -20,8 +20,8 @@ _KEPT_READERS = 4
 class ReplayBuffer(StepBuffer):
     """Draws transitions or sequences uniformly. `StepBuffer` describes the arguments.
 
-    Sampling chooses how many of the newest items to draw from (`_next_window`), draws ids among them
-    (`_draw`), and reads a window around each id. Batches are `Batch`es, or with `sequences`
+    Sampling chooses how many of the newest items to draw from (`_next_window`), draws ids among
+    them (`_draw`), and reads a window around each id. Batches are `Batch`es, or with `sequences`
     `SequenceBatch`es, and later calls never change them.
     """
 
