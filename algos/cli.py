@@ -64,7 +64,7 @@ def inspect(path: Positional[Path], plot: Path | None = None) -> None:
     """Check a saved buffer, and print its settings, fields, fill and memory.
 
     Args:
-        path: The file that `save` wrote.
+        path: The file that `save` wrote, or an EpisodeBuffer's folder.
         plot: Draw the priorities, and each age's chance of being drawn, in this picture.
     """
     summary = inspection.summarize(path)

@@ -12,7 +12,7 @@ from algos.networks import Policy
 def prefill(buffer: Any, settings: Any, envs: Any, actor: Policy) -> None:
     """Add the Minari dataset that the settings name, as the collector would have added it."""
     try:
-        from storages.adapters import minari
+        import storages.adapters.minari as minari
     except ImportError as error:
         raise ValueError(f"--prefill needs the 'minari' extra ({error})") from None
     dataset = minari.open_dataset(settings.prefill)

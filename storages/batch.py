@@ -82,6 +82,21 @@ class SequenceBatch:
         return dataclasses.replace(self, **flattened)
 
 
+@as_pytree
+@dataclass(eq=False)
+class RolloutBatch:
+    """B steps of a rollout."""
+
+    obs: Any
+    action: Any
+    extras: dict[str, Any]
+    values: Tensor
+    log_probs: Tensor
+    advantages: Tensor  # not normalized
+    returns: Tensor  # advantages + values
+    idxs: Tensor  # on the CPU
+
+
 def dim0_reshape(array: ArrayT, start: int, end: int) -> ArrayT:
     """Rows `start:end` of a `[time, num_proc, ...]` array, one column after another."""
     if not isinstance(array, np.ndarray | torch.Tensor) or array.ndim < 2:

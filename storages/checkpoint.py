@@ -46,7 +46,7 @@ def replacing(path: FilePath) -> Iterator[IO[bytes]]:
         leftover.unlink(missing_ok=True)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
-        with partial.open("xb") as file:
+        with partial.open("x+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

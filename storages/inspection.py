@@ -1,5 +1,6 @@
 """What a saved buffer holds, without loading its payload."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from storages import checkpoint, saving
 from storages.checkpoint import FilePath
+from storages.episodes.files import open_for_reading
 from storages.per import PERBuffer
 from storages.replay import ReplayBuffer
 from storages.schedules import ERE_BATCHES
@@ -30,25 +32,50 @@ class Summary:
 
 
 def summarize(path: FilePath) -> Summary:
-    """Verify a saved buffer, and describe it."""
-    with Path(path).expanduser().open("rb") as file, checkpoint.reading(file, path) as archive:
-        sizes, header = archive.verify(), archive.header
-        steps = header["steps"]
-        fields = [field for _, nest in steps["schema"].values() for field in nest]
-        steps["schema"] = {}
-        buffer = saving.rebuild(archive, saving.check_placement("cpu", "cpu", None))
-        fill = {"transitions": f"{len(buffer):,} of {buffer.capacity:,}"}
-        fill["rows"] = f"{buffer.num_rows:,} of {buffer.size:,}"
-        if isinstance(buffer, ReplayBuffer):
-            fill["items to draw"] = f"{buffer.num_items:,}"
-        memory = {name.removesuffix(".npy"): size for name, size in sizes.items()}
+    """Verify and describe a saved buffer, or describe the folder of an `EpisodeBuffer`."""
+    path = Path(path).expanduser()
+    if path.is_dir():
+        return _summarize_episodes(path)
+    with path.open("rb") as file, checkpoint.reading(file, path) as archive:
+        sizes, header, buffer = archive.verify(), archive.header, None
+        if "columns" in header:
+            size, fields = header["settings"]["size"], header["columns"]
+            fill = {"rows": f"{min(header['end'], size):,} of {size:,}"}
+        else:
+            schema, header["steps"]["schema"] = header["steps"]["schema"], {}
+            fields = [field for _, nest in schema.values() for field in nest]
+            buffer = saving.rebuild(archive, saving.check_placement("cpu", "cpu", None))
+            fill = {"transitions": f"{len(buffer):,} of {buffer.capacity:,}"}
+            fill["rows"] = f"{buffer.num_rows:,} of {buffer.size:,}"
+            if isinstance(buffer, ReplayBuffer):
+                fill["items to draw"] = f"{buffer.num_items:,}"
         sections = {
             f"{header['class']}, format version {header['version']}": header["settings"],
-            "fields": {name: f"{dtype} {tuple(shape)}" for name, dtype, shape in fields},
+            "fields": _describe(fields),
             "fill": fill,
-            "memory in use": _with_total(memory),
+            "memory in use": _with_total({n.removesuffix(".npy"): s for n, s in sizes.items()}),
         }
     return Summary(sections, buffer)
+
+
+def _summarize_episodes(folder: Path) -> Summary:
+    files = open_for_reading(folder)
+    about, fields = files.description, files.fields
+    sections = {
+        "EpisodeBuffer": {n: v for n, v in vars(about).items() if not n.endswith("fields")},
+        "fields": _describe(fields[name].to_json() for name in about.fields),
+        "meta fields": _describe(fields[name].to_json() for name in about.meta_fields),
+        "fill": {
+            "episodes": f"{files.num_episodes:,} of {about.max_episodes:,}",
+            "steps": f"{files.lengths.sum():,}",
+        },
+        "disk": _with_total({name: array.nbytes for name, array in files.arrays.items()}),
+    }
+    return Summary(sections)
+
+
+def _describe(fields: Iterable[Any]) -> dict[str, str]:
+    return {name: f"{dtype} {tuple(shape)}" for name, dtype, shape in fields}
 
 
 def _with_total(sizes: dict[str, int]) -> dict[str, str]:

@@ -42,6 +42,11 @@ class Items:
         marked = self.bits[slots >> 6] >> (slots & 63) & 1 == 1
         return marked & (ids >= cursor.start) & (ids < cursor.end)
 
+    def ids(self) -> np.ndarray:
+        """Every item's id, oldest first."""
+        ids = np.arange(self._cursor.start, self._cursor.end)
+        return ids[self.contains(ids)]
+
     def window_start(self, ck: int) -> int:
         """An id from which on there are exactly `ck` items."""
         cursor = self._cursor

@@ -17,6 +17,7 @@ from storages.lowlevel import (
     aligned_zeros,
 )
 
+_CHUNK_BYTES = 1 << 24
 Gather = Callable[[Any, Any, np.ndarray], list[torch.Tensor]]
 
 
@@ -32,6 +33,11 @@ def require(nbytes: int, available: int, where: str, remedy: str) -> None:
 def require_ram(nbytes: int, remedy: str = "lower its capacity") -> None:
     """Refuse what cannot fit in RAM."""
     require(nbytes, psutil.virtual_memory().available, "of RAM", remedy)
+
+
+def require_disk(nbytes: int, folder: Path, remedy: str) -> None:
+    """Refuse what cannot fit on a folder's disk."""
+    require(nbytes, psutil.disk_usage(str(folder)).free, f"of disk in {folder}", remedy)
 
 
 class HostMemory:
@@ -100,8 +106,7 @@ class MappedMemory(HostMemory):
 
     def check_fit(self, nbytes: int, index_nbytes: int) -> None:
         require_ram(index_nbytes)
-        free = psutil.disk_usage(str(self._folder)).free
-        require(nbytes, free, f"of disk in {self._folder}", "lower its capacity, or free space")
+        require_disk(nbytes, self._folder, "lower its capacity, or free space")
 
     def allocate(self, rows: int, width: int) -> np.ndarray:
         nbytes = max(1, rows * width)
@@ -112,9 +117,12 @@ class MappedMemory(HostMemory):
 
 
 def reserve_disk(descriptor: int, nbytes: int) -> None:
-    """Give an empty file its blocks now: a mapped write to a full disk kills the process."""
+    """Give a file all its blocks now: a mapped write to a full disk kills the process."""
     if hasattr(os, "posix_fallocate"):
         os.posix_fallocate(descriptor, 0, nbytes)
     else:
-        while nbytes:
-            nbytes -= os.write(descriptor, bytes(min(nbytes, 1 << 24)))
+        for start in range(0, nbytes, _CHUNK_BYTES):
+            os.lseek(descriptor, start, os.SEEK_SET)
+            chunk = os.read(descriptor, _CHUNK_BYTES)
+            os.lseek(descriptor, start, os.SEEK_SET)
+            os.write(descriptor, chunk.ljust(min(_CHUNK_BYTES, nbytes - start), b"\0"))

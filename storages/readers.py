@@ -7,7 +7,7 @@ import optree
 import torch
 
 from storages import windows
-from storages.batch import Batch, SequenceBatch
+from storages.batch import Batch, RolloutBatch, SequenceBatch
 from storages.blocks import Layout, outlet
 from storages.copies import as_table
 from storages.fields import Field
@@ -82,6 +82,27 @@ class TransitionReader(Reader):
         return Batch(
             obs, action, extras, next_obs, sums, steps_taken, stops, discounts, importance, idxs, ck
         )
+
+
+class RolloutReader(Reader):
+    """Reads single steps, beside the four estimates that a rollout keeps of each."""
+
+    def __init__(self, steps: Trajectories, count: int, device: torch.device) -> None:
+        super().__init__(steps, 0.0, (count,), device, with_next_obs=False)
+        self._estimates = outlet(Layout([_REWARD] * 4, [(count,)] * 4), device)
+
+    def read_with(self, ids: np.ndarray, estimates: np.ndarray) -> RolloutBatch:
+        """The batch of `ids`, whose `[B, 4]` estimates are in the order of its fields."""
+        block = self._estimates.lend()
+        for target, column in zip(block.arrays, estimates.T):
+            target[...] = column
+        windows.plan_steps(self._steps.geometry, self._steps.cells, ids, self._refs)
+        values: Any = (
+            *self._gather_steps(),
+            *self._estimates.deliver(block),
+            torch.from_numpy(ids),
+        )
+        return RolloutBatch(*values)
 
 
 class SequenceReader(Reader):

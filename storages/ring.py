@@ -61,7 +61,7 @@ class Cursor:
     def advance(self, count: int) -> None:
         """Move past `count` new cells."""
         self.end += count
-        if self.end > self.capacity:
+        if self.end - self.start > self.capacity:
             self.start = self.end - self.capacity
 
     @property

@@ -88,7 +88,7 @@ class Staging:
             (array, array.shape, {array.dtype}, copy_checked, field.name)
             for field, array in zip(schema.fields, arrays)
         ] + [
-            (row.reshape(lead), lead, _PLAIN_SIGNALS, _copy_signal, name)
+            (row.reshape(lead), lead, _PLAIN_SIGNALS, copy_signal, name)
             for name, row in zip(SIGNALS, self.signals)
         ]
         self.marks = np.zeros(count, np.uint8)
@@ -177,7 +177,8 @@ class Staging:
         )
 
 
-def _copy_signal(name: str, target: np.ndarray, value: Any) -> None:
+def copy_signal(name: str, target: np.ndarray, value: Any) -> None:
+    """Copy one number for each cell, which may come with a last axis of 1."""
     if not target.ndim and type(value) in (bool, float, np.bool_, np.float64):
         target[...] = value
         return

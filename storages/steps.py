@@ -12,7 +12,7 @@ from storages import checks, timeline
 from storages.checkpoint import Archive, FilePath
 from storages.copies import NOWHERE
 from storages.envs import EnvShape, describe
-from storages.fields import as_array, as_ids, declare
+from storages.fields import Field, as_array, as_ids, declare
 from storages.frames import stack_depths
 from storages.readers import TransitionReader
 from storages.ring import last_occurrences
@@ -194,10 +194,13 @@ class StepBuffer(Saveable):
         terminal: Any = None,
         state: Any = None,
         extras: dict[str, Any] | None = None,
+        valid: Any = None,
     ) -> None:
         """Like a loop of `add` over a leading time axis, but all rows are stored or none.
 
-        To check them first, it holds a copy of its inputs while it runs.
+        To check them first, it holds a copy of its inputs while it runs. `valid`, a
+        `[time, num_proc]` mask such as `take` gives, is for recorded steps: it says which cells
+        are transitions, `next_obs` is taken as it is, and the autoreset mode does not apply.
         """
         reward = as_array("reward", reward)
         if not reward.ndim:
@@ -207,10 +210,12 @@ class StepBuffer(Saveable):
             info = [None] * num_rows
         elif isinstance(info, Mapping) or len(info) != num_rows:
             raise ValueError(f"info must be a list with a dict for each of the {num_rows} rows")
+        if valid is not None:
+            valid = Field("valid", torch.bool).cast(valid, (num_rows, self.num_proc))
         signals = [reward, terminated, truncated]
         if num_rows:
             self._write_rows(
-                num_rows, obs, action, next_obs, signals, info, terminal, state, extras
+                num_rows, obs, action, next_obs, signals, info, terminal, state, extras, valid
             )
         elif any(len(leaf) for leaf in named_leaves("obs", obs).values()):
             raise ValueError("reward has no rows, but obs has")
@@ -236,6 +241,12 @@ class StepBuffer(Saveable):
             slots = np.where(chosen, ids % steps.cursor.slots, NOWHERE)
             payload.rewrite(field, slots, values)
 
+    def rewards(self, idxs: Any) -> np.ndarray:
+        """The one-step reward of each id, in any shape, or 0 for an id that is no stored step."""
+        ids, steps = as_ids("idxs", idxs), self._steps
+        with self._lock:
+            return steps.cells["reward"][ids % steps.cursor.slots] * steps.holds_step(ids)
+
     def take(self, indices: Any = slice(None)) -> dict[str, Any]:
         """Stored rows as `[time, num_proc, ...]` columns. Row 0 is the oldest, and -1 the newest.
 
@@ -254,6 +265,11 @@ class StepBuffer(Saveable):
         columns |= {name: torch.from_numpy(flag).to(self.device) for name, flag in flags.items()}
         return pytree.tree_map(lambda leaf: leaf.reshape(ids.shape + leaf.shape[1:]), columns)
 
+    def previous(self, n: int) -> dict[str, Any]:
+        """The newest `n` rows, as `take` gives them."""
+        with self._lock:
+            return self.take(slice(self.num_rows - checks.integer("n", n, 0, self.num_rows), None))
+
     def _write_rows(
         self,
         num_rows: int | None,
@@ -265,6 +281,7 @@ class StepBuffer(Saveable):
         terminal: Any,
         state: Any,
         extras: Any,
+        valid: np.ndarray | None = None,
     ) -> None:
         if terminal is not None:
             signals.append(terminal)
@@ -272,7 +289,7 @@ class StepBuffer(Saveable):
             state = ()
         values = obs, action, {} if extras is None else extras, state, next_obs
         with self._lock:
-            self._steps.write(num_rows, values, signals, infos, self._listener())
+            self._steps.write(num_rows, values, signals, infos, self._listener(), valid)
 
     def _listener(self) -> Listener | None:
         """Who must hear of items that come and go."""

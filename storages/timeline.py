@@ -19,6 +19,7 @@ STOPS_BOOTSTRAP = TERMINATED | TERMINAL
 
 # What is wrong with a cell. The first three are also the marks that a cell comes with.
 GAP, NOT_STACKED, NO_FINAL_OBS, BAD_REWARD, BAD_FLAG = 1, 2, 4, 8, 16
+ABSENT = 32  # the mark of a cell that the caller says is a hole
 
 # The rules that `classify` follows.
 SKIP_RESET_ROWS, CUT_AT_GAPS, DROP_WITHOUT_FINAL_OBS = 1, 2, 4
@@ -70,14 +71,12 @@ def classify(
                 flags |= 1 << signal
             elif signals[signal, i] != 0:
                 return BAD_FLAG, i, 0, 0
-        if flags & TERMINATED:
-            flags &= ~TRUNCATED
 
         if i < g.num_proc:
             previous_flags, age = tails[i].flags, tails[i].age + 1
         else:
             previous_flags, age = roles[i - g.num_proc, 0], roles[i - g.num_proc, 1] + 1
-        if not is_open(previous_flags):
+        if not is_open(previous_flags) or marks[i] & ABSENT:
             age = 0
         elif marks[i] & GAP:
             if not rules & CUT_AT_GAPS:
@@ -85,9 +84,9 @@ def classify(
             age = 0
 
         lacks_final_obs = marks[i] & NO_FINAL_OBS and flags & ENDED
-        if rules & SKIP_RESET_ROWS and previous_flags & ENDED:
+        if marks[i] & ABSENT or (rules & SKIP_RESET_ROWS and previous_flags & ENDED):
             flags = 0
-        elif lacks_final_obs and flags & TRUNCATED:
+        elif lacks_final_obs and not flags & TERMINATED:
             if not rules & DROP_WITHOUT_FINAL_OBS:
                 return NO_FINAL_OBS, i, 0, 0
             flags, age = TRUNCATED, 0

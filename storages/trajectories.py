@@ -86,17 +86,25 @@ class Trajectories:
         signals: list[Any],
         infos: Sequence[Any],
         listener: Listener | None,
+        valid: np.ndarray | None = None,
     ) -> None:
-        """Store rows, or raise and store nothing. With `num_rows=None` there is no time axis."""
+        """Store rows, or raise and store nothing. With `num_rows=None` there is no time axis.
+
+        `valid` says which cells are steps, in place of the autoreset mode.
+        """
         lead = self._row_lead if num_rows is None else (num_rows, *self._row_lead)
         payload = self.payload or self._prepare(
             Schema.infer(values[:4], lead, self._declared, self.envs.batched)
         )
         num_proc, latest = self.envs.num_proc, self._latest
         staged = self._spare if num_rows is None else Staging(payload, lead, num_proc, latest)
-        staged.fill(values, signals, infos if self.envs.autoreset == "same_step" else None, latest)
+        has_final_obs, rules = self.envs.autoreset == "same_step" and valid is None, self._rules
+        staged.fill(values, signals, infos if has_final_obs else None, latest)
+        if valid is not None:
+            staged.marks[~valid.ravel()] = timeline.ABSENT
+            rules &= ~timeline.SKIP_RESET_ROWS
         fault, cell, num_first_obs, num_states = timeline.classify(
-            self.geometry, self._rules, self.tails, staged.signals, staged.marks, staged.roles
+            self.geometry, rules, self.tails, staged.signals, staged.marks, staged.roles
         )
         if fault:
             raise staged.error(fault, cell)

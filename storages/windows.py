@@ -101,6 +101,16 @@ def plan_transitions(
 
 
 @kernel
+def plan_steps(g: Geometry, cells: np.ndarray, ids: np.ndarray, refs: np.ndarray) -> None:
+    """Plan the step at each id alone. `refs` gets the step, then obs."""
+    for i in range(len(ids)):
+        refs[0, i] = ids[i] % g.slots
+        prefetch(address(cells, refs[0, i]))
+    for i in range(len(ids)):
+        _locate_obs(g, cells, earlier(g, refs[0, i]), cells[refs[0, i]].age, refs, 1, i)
+
+
+@kernel
 def plan_sequences(
     g: Geometry,
     gamma: float,
@@ -189,3 +199,24 @@ def mix_errors(
             total += abs(errors[t, s])
             largest = max(largest, abs(errors[t, s]))
         mixed[s] = max_share * largest + (1 - max_share) * total / max(steps, 1)
+
+
+@kernel
+def advantages(
+    cells: np.ndarray,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    gamma: float,
+    gae_lambda: float,
+    found: np.ndarray,
+) -> None:
+    """A[t] = r[t] + gamma * V'[t] - V[t] + gamma * lambda * A[t + 1], within each trajectory.
+
+    The arrays are `[time, num_proc]`, and V' is 0 where a step does not bootstrap.
+    """
+    for t in range(len(cells) - 1, -1, -1):
+        for env in range(cells.shape[1]):
+            cell = cells[t, env]
+            found[t, env] = cell.reward + gamma * next_values[t, env] - values[t, env]
+            if t + 1 < len(cells) and cells[t + 1, env].age and not cell.flags & STOPS_BOOTSTRAP:
+                found[t, env] += gamma * gae_lambda * found[t + 1, env]

@@ -1,0 +1,360 @@
+"""Storing, rewriting and reading whole episodes, under the names of memmap-replay-buffer."""
+
+import json
+from collections import namedtuple
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from storages import checks
+from storages.checkpoint import FilePath, replacing
+from storages.episodes import datasets, files, shapes
+from storages.episodes.files import Description, EpisodeFiles
+from storages.fields import Field, as_array, as_ids, as_numpy, wrap
+
+
+class EpisodeBuffer:
+    """Episodes of up to `max_timesteps` steps, in memory-mapped files that outlive the process.
+
+    A folder has one writer and any number of readers. An episode is stored whole or not at all.
+
+    Args:
+        folder: Where the files are. Episodes that are already there are kept.
+        max_episodes: How many episodes there is room for.
+        max_timesteps: The most steps in an episode.
+        fields: The values of a step, as `{name: dtype, (dtype, shape) or (dtype, shape, default)}`.
+            "float" and "int" have 32 bits. A value that is left out is its default, or zero.
+        meta_fields: The values of a whole episode, in the same form.
+        circular: When full, replace the oldest episode instead of raising.
+        overwrite: Discard the folder's episodes.
+        read_only: Open as a reader.
+    """
+
+    def __init__(
+        self,
+        folder: FilePath,
+        max_episodes: int,
+        max_timesteps: int,
+        fields: Mapping[str, Any],
+        meta_fields: Mapping[str, Any] | None = None,
+        circular: bool = False,
+        overwrite: bool = False,
+        read_only: bool = False,
+    ) -> None:
+        wanted = Description.check(max_episodes, max_timesteps, fields, meta_fields, circular)
+        self.folder, self.read_only = Path(folder).expanduser().absolute(), read_only
+        self.max_episodes, self.max_timesteps = wanted.max_episodes, wanted.max_timesteps
+        self.circular, self._fields, self._meta_fields = circular, wanted.fields, wanted.meta_fields
+        if read_only and overwrite:
+            raise ValueError("a read-only buffer cannot overwrite its folder")
+        if read_only:
+            self._files = files.open_for_reading(self.folder)
+            _check_match(self.folder, self._files.description, wanted)
+        else:
+            self._files = self._open_for_writing(wanted, overwrite)
+        self._memory: Any = namedtuple("Memory", self._fields, rename=True)  # type: ignore[misc]
+        self._discard_open_episodes()
+
+    def _open_for_writing(self, wanted: Description, overwrite: bool) -> EpisodeFiles:
+        folder = self.folder
+        folder.mkdir(parents=True, exist_ok=True)
+        self._lock = files.lock_for_writing(folder)
+        try:
+            is_new = not (folder / files.DESCRIPTION).exists()
+            if is_new and not overwrite and (folder / "metadata.pkl").exists():
+                raise ValueError(f"{folder} is memmap-replay-buffer's; copy it to a new folder")
+            if overwrite or (is_new and not files.holds_episodes(folder)):
+                files.create(folder, wanted)
+            opened = EpisodeFiles(folder, "r+")
+            _check_match(folder, opened.description, wanted)
+            opened.recover()
+        except BaseException:
+            self._lock.release()
+            raise
+        return opened
+
+    @classmethod
+    def from_folder(cls, folder: FilePath, read_only: bool = False) -> Self:
+        """Open a folder with the sizes and fields that it was made with."""
+        stored = Description.read(Path(folder).expanduser())
+        return cls(folder, **stored.to_json(), read_only=read_only)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, such as a worker process gets, is a reader of the same folder."""
+        return self.from_folder, (self.folder, True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Flush, and let another writer in. This buffer goes on as a reader."""
+        if not self.read_only:
+            self.flush()
+            self._files, self.read_only = EpisodeFiles(self.folder), True
+            self._lock.release()
+
+    def flush(self) -> None:
+        """Wait for the disk. Episodes survive a kill without this, but not a power cut."""
+        if not self.read_only:
+            self._files.flush()
+
+    def __len__(self) -> int:
+        return self._files.num_episodes
+
+    @property
+    def num_episodes(self) -> int:
+        """How many episodes there are. They fill the first slots."""
+        return len(self)
+
+    @property
+    def episode_index(self) -> int:
+        """The slot that the next episode takes."""
+        return self._files.num_stored % self.max_episodes
+
+    @property
+    def timestep_index(self) -> int:
+        """How many steps the open episodes have."""
+        return len(self._open_steps)
+
+    @property
+    def episode_lens(self) -> np.ndarray:
+        """The `[max_episodes]` lengths, 0 for an empty slot."""
+        return self._files.lengths
+
+    @property
+    def data(self) -> dict[str, np.ndarray]:
+        """Each field's mapped `[max_episodes, max_timesteps, ...]` array."""
+        return {name: self._files.arrays[name] for name in self._fields}
+
+    @property
+    def meta_data(self) -> dict[str, np.ndarray]:
+        """Each meta field's mapped `[max_episodes, ...]` array, and "episode_lens"."""
+        arrays = {name: self._files.arrays[name] for name in self._meta_fields}
+        return arrays | {"episode_lens": self.episode_lens}
+
+    def store_episode(self, /, **values: Any) -> None:
+        """Store `[time, ...]` fields and meta fields as one episode."""
+        self._check_room(1)
+        timed = [as_array(name, value) for name, value in values.items() if name in self._fields]
+        if not timed or not timed[0].ndim:
+            raise ValueError(f"store_episode needs one of {list(self._fields)}, with a time axis")
+        length = len(timed[0])
+        if not 0 < length <= self.max_timesteps:
+            raise ValueError(
+                f"an episode has 1 to max_timesteps={self.max_timesteps} steps, not {length}"
+            )
+        leads = {name: (length,) if name in self._fields else () for name in values}
+        self._files.append(
+            {n: shapes.fit(self._field(n), v, leads[n]) for n, v in values.items()}, length
+        )
+
+    @contextmanager
+    def one_episode(self, /, **meta: Any) -> Iterator[dict[str, Any]]:
+        """Make one episode of the `store` calls in the block. Meta fields may go in its dict."""
+        with self.batched_episode(1):
+            self._open_meta = self._cast_all(meta, self._meta_fields, None)
+            late: dict[str, Any] = {}
+            yield late
+            self._open_meta |= self._cast_all(late, self._meta_fields, None)
+
+    @contextmanager
+    def batched_episode(self, batch_size: int, **meta: Any) -> Iterator[None]:
+        """Make `batch_size` episodes of the `store_batch` calls in the block, unless it raises."""
+        if self._open_count:
+            raise ValueError("an episode is already open; call advance_episode() first")
+        try:
+            self._open(checks.integer("batch_size", batch_size))
+            self._open_meta = self._cast_all(meta, self._meta_fields, batch_size)
+            yield
+            self.advance_episode()
+        finally:
+            self._discard_open_episodes()
+
+    def store(self, /, **values: Any) -> Any:
+        """Add a step to the open episode, which stays in RAM until it ends. Returns the step."""
+        step = self._cast_all(values, self._fields, None)
+        self._add_step(step, 1)
+        defaults = self._files.defaults
+        return self._memory(*(values.get(name, defaults[name].copy()) for name in self._fields))
+
+    def store_batch(self, /, **values: Any) -> None:
+        """Add a step to each open episode, from `[batch_size, ...]` values."""
+        count = self._batch_size(values)
+        self._add_step(self._cast_all(values, self._fields, count), count)
+
+    def store_meta_batch(self, /, **values: Any) -> None:
+        """Set `[batch_size, ...]` meta fields of the open episodes."""
+        count = self._batch_size(values)
+        meta = self._cast_all(values, self._meta_fields, count)
+        self._open(count)
+        self._open_meta |= meta
+
+    def advance_episode(self, batch_size: int | None = None) -> None:
+        """End and store the open episodes. The `with` blocks do this themselves."""
+        steps, count = self._open_steps, self._open_count
+        self._check_room(count)
+        if steps and batch_size not in (None, count):
+            raise ValueError(f"batch_size is {batch_size}, but {count} episodes are open")
+        names = {name for step in steps for name in step}
+        blank = {name: np.stack([self._files.defaults[name]] * count) for name in names}
+        values = {name: np.stack([s.get(name, blank[name]) for s in steps], 1) for name in names}
+        for index in range(count if steps else 0):
+            episode = {name: value[index] for name, value in (values | self._open_meta).items()}
+            self._files.append(episode, len(steps))
+        self._discard_open_episodes()
+
+    def update(self, indices: Any = None, timestep_start: int = 0, **values: Any) -> None:
+        """Rewrite fields of the episodes `indices`, or of all, from step `timestep_start` on.
+
+        Values are `[len(indices), time, ...]`, or `[time, ...]` for one integer index, and meta
+        fields lack the time axis. What falls past an episode's end is left out.
+        """
+        self._check_room(0)
+        if checks.integer("timestep_start", timestep_start, low=-(2**63)) < 0:
+            raise ValueError(f"timestep_start must be non-negative, got {timestep_start}")
+        if not values:
+            raise ValueError("update needs at least one field")
+        slots, start = self._slots(indices), int(timestep_start)
+        changes = {
+            name: shapes.spread(self._field(name), value, slots, name in self._fields)
+            for name, value in values.items()
+        }
+        for name in changes.keys() & self._fields.keys():
+            if (stop := start + changes[name].shape[1]) > self.max_timesteps:
+                raise ValueError(
+                    f"{name} runs to step {stop}, past max_timesteps={self.max_timesteps}"
+                )
+        for name, change in changes.items():
+            for slot, value in zip(slots.ravel().tolist(), change):
+                if name in self._fields:
+                    existing = self._files.arrays[name][slot, start : self.episode_lens[slot]]
+                    existing[: len(value)] = value[: len(existing)]
+                else:
+                    self._files.arrays[name][slot] = value
+
+    def clear(self) -> None:
+        """Forget every episode."""
+        self._check_room(0)
+        self._files.clear()
+        self._discard_open_episodes()
+
+    def get_all_data(
+        self,
+        fields: Sequence[str] | None = None,
+        meta_fields: Sequence[str] | None = None,
+        device: str | torch.device = "cpu",
+    ) -> dict[str, torch.Tensor]:
+        """Copies of the named fields, or of all, for every episode, padded to the longest."""
+        if fields is None and meta_fields is None:
+            fields, meta_fields = list(self._fields), list(self.meta_data)
+        timed = datasets.chosen("fields", fields or (), self.data)
+        meta = datasets.chosen("meta_fields", meta_fields or (), self.meta_data)
+        count = len(self)
+
+        def read() -> dict[str, torch.Tensor]:
+            longest = self.episode_lens[:count].max()
+            arrays = {name: array[:count, :longest] for name, array in timed.items()}
+            arrays |= {name: array[:count] for name, array in meta.items()}
+            return {name: wrap(array.copy()).to(device) for name, array in arrays.items()}
+
+        return self._files.read_whole(np.arange(count), read) if count else {}
+
+    def dataset(self, n_steps: int | None = None, **options: Any) -> datasets.EpisodeDataset:
+        """A torch dataset of episodes, of steps or of n-step chunks. See `EpisodeDataset`."""
+        return datasets.make(self._files, n_steps, **options)
+
+    def dataloader(self, batch_size: int, n_steps: int | None = None, **options: Any) -> Any:
+        """A `DataLoader` that reads each batch at once. It takes the options of `dataset` too."""
+        return datasets.Loader.over(self._files, batch_size, n_steps, **options)
+
+    def export_hdf5(self, path: FilePath) -> None:
+        """Write a group "episode_<slot>" for each episode, with its fields and no padding."""
+        try:
+            import h5py
+        except ImportError:
+            raise ImportError("export_hdf5 needs h5py, which the 'hdf5' extra installs") from None
+        episodes: Any = self.dataset(return_episode_lens=False) if len(self) else []
+        with replacing(path) as file, h5py.File(file, "w", track_order=True) as exported:
+            for slot in range(len(episodes)):
+                group = exported.create_group(f"episode_{slot}")
+                for name, value in episodes[slot].items():
+                    group[name] = as_numpy(name, value)
+
+    def _check_room(self, count: int) -> None:
+        if self.read_only:
+            raise ValueError(f"{self.folder} is open read-only")
+        if not self.circular and len(self) + count > self.max_episodes:
+            raise ValueError(
+                f"the buffer is full: {count} more would pass max_episodes={self.max_episodes}; "
+                "make it circular=True, or clear() it"
+            )
+
+    def _open(self, count: int) -> None:
+        self._check_room(count)
+        if self._open_count not in (0, count):
+            raise ValueError(f"{self._open_count} episodes are open, but this step is for {count}")
+        self._open_count: int = count
+
+    def _add_step(self, step: dict[str, np.ndarray], count: int) -> None:
+        if len(self._open_steps) == self.max_timesteps:
+            raise ValueError(f"the episode already has max_timesteps={self.max_timesteps} steps")
+        self._open(count)
+        self._open_steps.append(step)
+
+    def _discard_open_episodes(self) -> None:
+        self._open_count = 0
+        self._open_steps: list[dict[str, np.ndarray]] = []
+        self._open_meta = {}
+
+    def _batch_size(self, values: Mapping[str, Any]) -> int:
+        first = [as_array(name, value) for name, value in list(values.items())[:1]]
+        if not first or not first[0].ndim:
+            raise ValueError("give at least one field, with a batch axis")
+        return self._open_count or checks.integer("the batch size", len(first[0]))
+
+    def _cast_all(
+        self, values: Mapping[str, Any], allowed: Mapping[str, Any], count: int | None
+    ) -> dict[str, np.ndarray]:
+        """`[count, ...]` copies of the values. Without a count they have no batch axis yet."""
+        datasets.chosen("the step", values, allowed)
+        given = {name: value for name, value in values.items() if value is not None}
+        if count is None:
+            return {
+                name: shapes.fit(self._field(name), value, ())[None]
+                for name, value in given.items()
+            }
+        return {
+            name: shapes.fit(self._field(name), value, (count,)) for name, value in given.items()
+        }
+
+    def _field(self, name: str) -> Field:
+        return datasets.chosen("the episode", [name], self._files.fields)[name]
+
+    def _slots(self, indices: Any) -> np.ndarray:
+        stored = np.arange(len(self))
+        if indices is None or isinstance(indices, slice):
+            return stored[indices or slice(None)]
+        wanted = as_numpy("indices", indices)
+        try:
+            return np.asarray(stored[wanted if wanted.dtype == bool else as_ids("indices", wanted)])
+        except IndexError as error:
+            raise ValueError(
+                f"indices must name some of the {len(self)} episodes: {error}"
+            ) from None
+
+
+def _check_match(folder: Path, stored: Description, wanted: Description) -> None:
+    theirs, ours = stored.to_json(), wanted.to_json()
+    for name in theirs:
+        if json.dumps(theirs[name], sort_keys=True) != json.dumps(ours[name], sort_keys=True):
+            raise ValueError(
+                f"{folder} was made with {name}={theirs[name]}, not {ours[name]}; open it with "
+                "from_folder, or discard its episodes with overwrite=True"
+            )

@@ -1,0 +1,37 @@
+"""The loose shapes that an `EpisodeBuffer` takes values in."""
+
+from typing import Any
+
+import numpy as np
+
+from storages.fields import Field, as_array
+
+
+def fit(field: Field, value: Any, lead: tuple[int, ...]) -> np.ndarray:
+    """A `[*lead, ...]` copy. A scalar fills a field, and a last axis of 1 may come or go."""
+    array = as_array(field.name, value)
+    shape, wanted = tuple(array.shape), lead + field.shape
+    if shape == wanted:
+        return field.cast(array, lead)
+    if (*shape, 1) == wanted or shape == (*wanted, 1):
+        return field.cast(array.reshape(wanted), lead)
+    return field.cast(field.filled_with(array) if shape == lead == () else array, lead)
+
+
+def spread(field: Field, value: Any, slots: np.ndarray, has_time: bool) -> np.ndarray:
+    """An update's value, cast and broadcast to `[episodes, (time,) ...]`."""
+    name, array = field.name, as_array(field.name, value)
+    axes = 2 if has_time else 1
+    array = Field(name, field.dtype, tuple(array.shape)).cast(array)
+    if not array.ndim:
+        array = array.reshape((1,) * axes)
+    elif not slots.ndim:
+        array = array[None]
+    if array.shape[axes:] in ((), (1,)) and array.ndim >= axes:
+        array = array.reshape(array.shape[:axes] + (1,) * len(field.shape))
+    wanted = (slots.size, *array.shape[1:axes], *field.shape)
+    if array.ndim != axes + len(field.shape) or any(
+        size not in (1, full) for size, full in zip(array.shape, wanted)
+    ):
+        raise ValueError(f"{name} has shape {array.shape}, which does not fit {wanted}")
+    return np.broadcast_to(array, wanted)
