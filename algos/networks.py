@@ -87,11 +87,14 @@ class Policy(nn.Module):
     @torch.no_grad()
     def act(self, obs: Any, state: State = None, explore: bool = False) -> tuple[Any, State]:
         """NumPy actions for a batch of observations, and the next recurrent state."""
-        obs = optree.tree_map(lambda leaf: torch.tensor(leaf, device=self.device), obs)
+        obs = optree.tree_map(self._as_tensor, obs, is_leaf=lambda part: isinstance(part, list))
         if state is None and self.is_recurrent:
             state = self.initial_state(len(optree.tree_leaves(obs)[0]))
         features, state = self.torso.step(obs, state)
         return self.choose(features, explore), state
+
+    def _as_tensor(self, leaf: Any) -> Tensor:
+        return torch.as_tensor(leaf, device=self.device)
 
     def choose(self, features: Tensor, explore: bool) -> Any:
         """NumPy actions for a batch of features."""

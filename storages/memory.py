@@ -1,7 +1,9 @@
 """Where tables of byte records live: in RAM, or in a mapped file."""
 
+import functools
 import mmap
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -32,7 +34,23 @@ def require(nbytes: int, available: int, where: str, remedy: str) -> None:
 
 def require_ram(nbytes: int, remedy: str = "lower its capacity") -> None:
     """Refuse what cannot fit in RAM."""
-    require(nbytes, psutil.virtual_memory().available, "of RAM", remedy)
+    require(nbytes, min(psutil.virtual_memory().available, _cgroup_limit()), "of RAM", remedy)
+
+
+@functools.cache
+def _cgroup_limit(root: Path = Path("/")) -> int:
+    """The memory limit of a Linux container or cluster job, which psutil does not see."""
+    groups, limits = root / "proc/self/cgroup", [sys.maxsize]
+    for line in groups.read_text().splitlines() if groups.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if name := {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller):
+            group = Path(path.lstrip("/"))
+            files = [
+                root / "sys/fs/cgroup" / controller / g / name for g in (group, *group.parents)
+            ]
+            texts = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
+            limits += [int(text) for text in texts if text.isdigit()]
+    return min(limits)
 
 
 def require_disk(nbytes: int, folder: Path, remedy: str) -> None:

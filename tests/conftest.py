@@ -24,3 +24,12 @@ def placement(request, tmp_path, monkeypatch):
         "cuda delivery": {"device": "cuda"},
         "cuda storage": {"device": "cuda", "storage_device": "cuda"},
     }.get(request.param, {})
+
+
+@pytest.fixture
+def one_thread():
+    """Small networks on several threads crawl when the machine is busy."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)

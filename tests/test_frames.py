@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from storages import PERBuffer, ReplayBuffer, Sequences
+from storages import PERBuffer, ReplayBuffer, Sequences, memory
 from tests.helpers import assert_same, count_up, make, step
 
 ale_py = pytest.importorskip("ale_py")
@@ -151,3 +151,21 @@ def test_tensors_are_taken_on_the_storage_device(placement):
         buffer.add(one, one, one, [0], [0], [0])
     batch = buffer.sample(1)
     assert batch.next_obs.tolist() == [[2, 2, 2]] and batch.obs.device == buffer.device
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [
+        ("0::/jobs/7", "jobs/memory.max"),
+        ("4:memory:/jobs/7", "memory/jobs/7/memory.limit_in_bytes"),
+    ],
+)
+def test_a_containers_memory_limit_counts(tmp_path, monkeypatch, line, file):
+    for path, text in ("proc/self/cgroup", line), (f"sys/fs/cgroup/{file}", "1000000\n"):
+        (tmp_path / path).parent.mkdir(parents=True)
+        (tmp_path / path).write_text(text)
+    limit = memory._cgroup_limit(tmp_path)
+    monkeypatch.setattr(memory, "_cgroup_limit", lambda: limit)
+    assert make(capacity=1000).capacity == 1000
+    with pytest.raises(MemoryError):
+        make(capacity=10**6)

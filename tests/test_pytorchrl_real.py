@@ -13,6 +13,10 @@ from pytorchrl.agent.algorithms import DDQN, SAC  # noqa: E402
 
 from storages.adapters import pytorchrl as adapter  # noqa: E402
 
+# Release 3.2.15 leaves DDQN abstract. Its update code is used as it is.
+DDQN.__abstractmethods__ = frozenset()
+DDQN.gamma, DDQN.update_every = SAC.gamma, SAC.update_every
+
 FACTORIES = {
     "uniform": adapter.ReplayBuffer.create_factory(500),
     "n-step": adapter.NStepReplayBuffer.create_factory(500, n_step=3),
@@ -29,11 +33,12 @@ def test_their_updates_fit_the_rewards_through_our_storage(kind, recurrent, shar
     torch.manual_seed(0)
     np.random.seed(0)
     actions = gym.spaces.Box(-1, 1, (1,)) if kind is SAC else gym.spaces.Discrete(2)
+    actions.seed(0)
     actor = OffPolicyActor(
         "cpu", gym.spaces.Box(0, 1, (3,)), actions, prl.SAC if kind is SAC else prl.DDQN,
         recurrent_net=GruNet if recurrent else None, num_critics=2 if kind is SAC else 1,
     )  # fmt: skip
-    rates = {"lr_q": 1e-3, "initial_alpha": 1e-4} if kind is SAC else {"lr": 1e-3}
+    rates = {"lr_q": 0.03, "initial_alpha": 1e-4} if kind is SAC else {"lr": 0.03}
     algorithm = kind(
         torch.device("cpu"), None, actor, gamma=0.5, polyak=0.8, update_every=4, **rates
     )
@@ -44,11 +49,8 @@ def test_their_updates_fit_the_rewards_through_our_storage(kind, recurrent, shar
     losses = []
     for _ in range(25):
         for _ in range(6):
-            action, _, next_rhs, _ = (
-                algorithm.acting_step(obs, rhs, done)
-                if kind is SAC
-                else (torch.randint(2, (1, 1)), 0, rhs, 0)
-            )
+            action = torch.tensor(actions.sample()).float().view(1, 1)
+            next_rhs = algorithm.acting_step(obs, rhs, done)[2] if recurrent else rhs
             next_obs, ended = obs.roll(1, 1), obs[:, 2:]
             row = prl.DataTransition(obs, rhs, done, action, ended, next_obs, next_rhs, ended, [{}])
             collector.insert_transition(row._asdict())
@@ -57,7 +59,7 @@ def test_their_updates_fit_the_rewards_through_our_storage(kind, recurrent, shar
         collector.reset()
         learner.insert_data_slice(data)
         learner.before_gradients()
-        for batch in learner.generate_batches(10, 32):
+        for batch in learner.generate_batches(6, 32):
             _, info = algorithm.compute_gradients(batch, grads_to_cpu=False)
             info = learner.after_gradients(batch, {prl.ALGORITHM: info})[prl.ALGORITHM]
             algorithm.apply_gradients()

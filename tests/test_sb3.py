@@ -16,6 +16,8 @@ from storages.adapters.sb3 import SB3Buffer  # noqa: E402
 from storages.adapters.weighted_loss import UnweightedLossError  # noqa: E402
 from tests.helpers import assert_same  # noqa: E402
 
+pytestmark = pytest.mark.usefixtures("one_thread")
+
 ALGORITHMS = [sb3.DQN, sb3.SAC, sb3.TD3, sb3.DDPG]
 PER_ERE = {"alpha": 0.6, "eta": 0.996, "n_step": 3, "cmin": 5}
 
