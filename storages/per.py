@@ -101,6 +101,17 @@ class PERBuffer(ReplayBuffer):
             else:
                 super().update_storage_parameter(name, value)
 
+    def mass(self, ck: int) -> float:
+        with self._lock:
+            if not super().mass(ck) or not self._priorities:
+                return float(ck)
+            return self._priorities.mass(self._steps.items.window_start(ck))
+
+    def _masses(self, ids: np.ndarray) -> np.ndarray:
+        if not self._priorities:
+            return super()._masses(ids)
+        return self._priorities.masses[ids % self._steps.cursor.slots]
+
     def _draw(self, ck: int, ids: np.ndarray) -> np.ndarray | float:
         if not self._priorities:
             return super()._draw(ck, ids)

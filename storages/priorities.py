@@ -6,7 +6,7 @@ import numpy as np
 
 from storages import sum_tree
 from storages.items import id_in_slot
-from storages.lowlevel import RandomSource, address, kernel, next_random, prefetch
+from storages.lowlevel import RandomSource, address, inline, kernel, next_random, prefetch
 from storages.ring import Cursor
 from storages.sum_tree import ROOT, cover, descend, first_leaf, refresh
 
@@ -60,6 +60,10 @@ class Priorities:
             self._masses,
         )
 
+    def mass(self, start: int) -> float:
+        """The mass of the items at or after id `start`."""
+        return _mass(self.tree, self._cover, self._cursor.slots, start, self._cursor.end)
+
     def draw(self, start: int, beta: float, source: RandomSource, ids: np.ndarray) -> np.ndarray:
         """Fill `ids` by priority from the items at or after id `start`; return their weights."""
         cursor, weights = self._cursor, np.empty(len(ids))
@@ -108,6 +112,25 @@ def _update(
     return largest ** (1 / alpha)
 
 
+@inline
+def _cover_ids(
+    tree: np.ndarray, window: np.ndarray, slots: int, head: int, width: int
+) -> tuple[int, float]:
+    """Put the nodes of the `width` slots before `head` in `window`; return their count and mass."""
+    tail = head - width
+    count = cover(tree, tail + slots, slots, window, 0)  # what lies before the wrap, if anything
+    count = cover(tree, max(tail, 0), head, window, count)
+    total = 0.0
+    for i in range(count):
+        total += tree[window[i]]
+    return count, total
+
+
+@kernel
+def _mass(tree: np.ndarray, window: np.ndarray, slots: int, start: int, end: int) -> float:
+    return _cover_ids(tree, window, slots, end % slots, end - start)[1]
+
+
 @kernel
 def _draw(
     tree: np.ndarray,
@@ -121,12 +144,7 @@ def _draw(
     weights: np.ndarray,
 ) -> None:
     head = end % slots
-    tail = head - (end - start)
-    count = cover(tree, tail + slots, slots, window, 0)  # what lies before the wrap, if anything
-    count = cover(tree, max(tail, 0), head, window, count)
-    total = 0.0
-    for i in range(count):
-        total += tree[window[i]]
+    count, total = _cover_ids(tree, window, slots, head, end - start)
 
     # One draw from each of len(ids) equal strata. They rise, so one pass places them all.
     nodes, masses = ids, weights

@@ -1,13 +1,13 @@
 """Uniform replay, and the three steps of sampling that its subclasses refine."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 import torch
 
-from storages import checks, windows
+from storages import checks, timeline, windows
 from storages.fields import as_ids, as_numpy
 from storages.readers import Reader, SequenceReader, TransitionReader
 from storages.steps import StepBuffer
@@ -40,6 +40,11 @@ class ReplayBuffer(StepBuffer):
             return len(self._steps.items)
 
     @property
+    def num_added(self) -> int:
+        """How many transitions were ever added."""
+        return self._steps.num_added
+
+    @property
     def can_sample(self) -> bool:
         """Whether anything can be drawn."""
         return self.num_items > 0
@@ -62,10 +67,7 @@ class ReplayBuffer(StepBuffer):
         self, num_mini_batch: int, mini_batch_size: int, num_epochs: int = 1
     ) -> Iterator[Any]:
         """Yield `num_mini_batch * num_epochs` batches, each drawn only when it is asked for."""
-        count = checks.integer("num_mini_batch", num_mini_batch, low=0)
-        size = checks.integer("mini_batch_size", mini_batch_size)
-        epochs = checks.integer("num_epochs", num_epochs, low=0)
-        return (self._sample(size, k, count) for _ in range(epochs) for k in range(count))
+        return batches(self._sample, num_mini_batch, mini_batch_size, num_epochs)
 
     def get(self, idxs: Any) -> Any:
         """The batch of these ids, with weights of 1. Raises for an id that cannot be drawn."""
@@ -101,6 +103,34 @@ class ReplayBuffer(StepBuffer):
     def update_storage_parameter(self, name: str, value: Any) -> None:
         """Set `alpha`, `beta`, `eta` or `cmin`, if the class has it, and restart its schedule."""
         raise ValueError(f"{type(self).__name__} has no parameter {name!r} that can be updated")
+
+    def next_window(self, k: int, num_batches: int) -> int:
+        """`window`, after the schedules have moved on as they do before a draw."""
+        with self._lock:
+            return self._next_window(len(self._steps.items), k, num_batches)
+
+    def mass(self, ck: int) -> float:
+        """The summed `priority ** alpha` of the `ck` newest items, to weigh it against others'."""
+        return float(self._checked_window(ck, low=0))
+
+    def draw(self, ck: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Draw ids from the `ck` newest items, and return them with their masses."""
+        ids = np.empty(checks.integer("count", count), np.int64)
+        with self._lock:
+            self._draw(self._checked_window(ck, low=1), ids)
+            return ids, self._masses(ids)
+
+    def rejoin(self, resetting: np.ndarray) -> None:
+        """Cut, to go on after lost rows. The next row is a reset row for the envs `resetting`."""
+        with self._lock:
+            self.cut()
+            self._steps.tails["flags"][resetting] = timeline.TRUNCATED
+
+    def _checked_window(self, ck: int, low: int) -> int:
+        return checks.integer("ck", ck, low, self.num_items)
+
+    def _masses(self, ids: np.ndarray) -> np.ndarray:
+        return np.ones(len(ids))
 
     def _sample(self, batch_size: int, k: int, num_batches: int) -> Any:
         with self._lock:
@@ -167,6 +197,19 @@ class ReplayBuffer(StepBuffer):
         return ids
 
 
+def batches(
+    sample: Callable[[int, int, int], Any],
+    num_mini_batch: int,
+    mini_batch_size: int,
+    num_epochs: int,
+) -> Iterator[Any]:
+    """Check the arguments now, and call `sample(size, k, num_mini_batch)` as each batch is due."""
+    count = checks.integer("num_mini_batch", num_mini_batch, low=0)
+    size = checks.integer("mini_batch_size", mini_batch_size)
+    epochs = checks.integer("num_epochs", num_epochs, low=0)
+    return (sample(size, k, count) for _ in range(epochs) for k in range(count))
+
+
 @dataclass(frozen=True)
 class Factory(Generic[Buffer]):
     """Builds a buffer that fits a trainer. Its own options win over the trainer's."""
@@ -176,6 +219,10 @@ class Factory(Generic[Buffer]):
     options: Mapping[str, Any]
 
     def __call__(self, device: Any, actor: Any, algorithm: Any, envs: Any) -> Buffer:
+        return self.buffer_class(self.capacity, **self.options_for(device, actor, algorithm, envs))
+
+    def options_for(self, device: Any, actor: Any, algorithm: Any, envs: Any) -> dict[str, Any]:
+        """The keyword arguments of the buffer that fits this trainer."""
         options = {"envs": envs, "device": device, **self.options}
         if "gamma" not in options:
             options["gamma"] = algorithm.gamma
@@ -183,4 +230,4 @@ class Factory(Generic[Buffer]):
             options["sequences"] = getattr(algorithm, "sequences", None)
             if options["sequences"] is None:
                 raise ValueError("the actor is recurrent, but algorithm.sequences is not set")
-        return self.buffer_class(self.capacity, **options)
+        return options
