@@ -1,0 +1,186 @@
+"""An actor's end of a sharded buffer: it gathers rows, and sends them a chunk at a time."""
+
+import copy
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import optree
+import torch
+
+from storages.distributed.cluster import result
+from storages.distributed.lane import Recipe
+from storages.distributed.messages import Chunk, Position
+from storages.fields import as_numpy, copy_checked, declare
+from storages.schema import Schema, qualify, with_defaults
+from storages.timeline import SIGNALS
+
+MAX_UNANSWERED = 2  # chunks on their way, for each writer
+_CHUNK_BYTES = 4 << 20  # larger messages are no faster
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.1
+
+
+class Writer:
+    """Adds one actor's steps. Get it from `ShardedBuffer.writer`, and pass it to any Ray process.
+
+    A call waits while the rate limit holds, or while the shard is down and the queue is full.
+    Wrong fields, shapes and dtypes raise at once. What only the shard can see, such as a gap,
+    raises from a later call: that chunk is not stored, and the trajectories are cut there.
+    """
+
+    def __init__(self, shard: Any, lane: int, recipe: Recipe, chunk_rows: int) -> None:
+        self._arguments = shard, lane, recipe, chunk_rows
+        self._lane, self._options, self._chunk_rows = lane, recipe.options, chunk_rows
+        # Ray sends these again until a shard answers, and the shard ignores repeats.
+        self._open, self._write, self._has_room = (
+            method.options(max_task_retries=-1)
+            for method in (shard.open, shard.write, shard.has_room)
+        )
+        self._lock = threading.Lock()
+        self._rows: _Rows | None = None
+        self._position: Position | None = None
+        self._resetting = np.zeros(recipe.options["envs"].num_proc, bool)
+        self._unanswered: deque[Any] = deque()
+        self._is_held = False  # by the rate limit, as the shard last said
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts afresh, so the writer of a restarted actor cuts what its last left open."""
+        return Writer, self._arguments
+
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        if kind is None:
+            self.flush()
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        next_obs: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Mapping[str, Any] | None = None,
+        *,
+        terminal: Any = None,
+        state: Any = None,
+        extras: dict[str, Any] | None = None,
+    ) -> None:
+        """Copy in one time row, as a buffer's `add` does. A full chunk is sent."""
+        state = state if state is not None and self._options.get("sequences") else ()
+        values = obs, action, {} if extras is None else extras, state, next_obs
+        with self._lock:
+            rows = self._rows or _Rows(self._options, values, self._chunk_rows)
+            rows.append(values, (reward, terminated, truncated, terminal), info)
+            self._rows = rows
+            if rows.is_full:
+                self._send(then_cut=False)
+                self._await(MAX_UNANSWERED - 1)
+
+    def cut(self) -> None:
+        """End every env's trajectory as a truncation would. Call it after `envs.reset()`."""
+        with self._lock:
+            self._send(then_cut=True)
+            self._await(MAX_UNANSWERED - 1)
+
+    def flush(self) -> None:
+        """Send the rows of an unfinished chunk, and wait until the shard has stored everything."""
+        with self._lock:
+            if self._rows and self._rows.count:
+                self._await(MAX_UNANSWERED - 1)  # a limit that held at the last flush holds now
+                self._send(then_cut=False)
+            self._await(0, obeys_limit=False)
+
+    def _send(self, then_cut: bool) -> None:
+        rows = self._rows.take() if self._rows and self._rows.count else _NO_ROWS
+        position = (self._position or result(self._open.remote(self._lane))).following()
+        chunk = Chunk(self._lane, position, rows, self._resetting, then_cut)
+        self._position = position
+        self._unanswered.append(self._write.remote(chunk))  # which copies the rows
+        if then_cut:
+            self._resetting = np.zeros_like(self._resetting)
+        elif self._options["envs"].autoreset == "next_step":
+            for ended in np.logical_or(rows["terminated"], rows["truncated"]):
+                self._resetting = ended & ~self._resetting
+
+    def _await(self, most_unanswered: int, obeys_limit: bool = True) -> None:
+        while len(self._unanswered) > most_unanswered:
+            self._is_held = not result(self._unanswered.popleft())
+        pause = _FIRST_PAUSE
+        while obeys_limit and self._is_held:
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+            self._is_held = not result(self._has_room.remote())
+
+
+_NO_ROWS = dict.fromkeys(("obs", "action", "next_obs", *SIGNALS), np.zeros(0))
+
+
+class _Rows:
+    """The rows of the next chunk, in arrays that are used again for each."""
+
+    def __init__(self, options: Mapping[str, Any], values: tuple[Any, ...], most: int) -> None:
+        envs = options["envs"]
+        self._lead = lead = (envs.num_proc,) if envs.batched else ()
+        self._needs_final_obs = envs.autoreset == "same_step"
+        declared = qualify(declare(options.get("fields")))
+        self._schema = Schema.infer(values[:4], lead, declared, envs.batched)
+        fields = self._schema.fields
+        row_bytes = envs.num_proc * sum(field.nbytes for field in fields)
+        self._most = min(most, _CHUNK_BYTES // max(1, row_bytes) or 1)
+        self._columns = [np.empty((self._most, *lead, *f.shape), f.host_dtype) for f in fields]
+        self._inlets = [(c, c.shape[1:], c.dtype, f.name) for c, f in zip(self._columns, fields)]
+        self._signals = np.zeros((len(SIGNALS), self._most, *lead))
+        self._infos: list[Any] = []
+        self.count = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self.count == self._most
+
+    def append(self, values: tuple[Any, ...], signals: tuple[Any, ...], info: Any) -> None:
+        schema, row, lead = self._schema, self.count, self._lead
+        if schema.defaults:
+            values = (*values[:2], with_defaults(schema.defaults, values[2], lead), *values[3:])
+        for (column, shape, dtype, name), value in zip(self._inlets, schema.flatten(values)):
+            if type(value) is np.ndarray and value.shape == shape and value.dtype == dtype:
+                column[row] = value
+            else:
+                copy_checked(name, column[row, ...], value)
+        for index, (name, value) in enumerate(zip(SIGNALS, signals)):
+            if value is None and name == "terminal":
+                self._signals[index, row] = 0
+                continue
+            signal = as_numpy(name, value)
+            if signal.shape != lead and signal.shape != (*lead, 1):
+                raise ValueError(f"{name} has shape {signal.shape}, expected {lead}")
+            self._signals[index, row] = signal if signal.shape == lead else signal[..., 0]
+        if self._needs_final_obs:
+            ended = np.count_nonzero(self._signals[1:3, row])
+            self._infos.append(_final_obs(info) if ended else None)
+        self.count += 1
+
+    def take(self) -> dict[str, Any]:
+        """The arguments of `extend`, as views that the next `append` overwrites."""
+        leaves, schema = (column[: self.count] for column in self._columns), self._schema
+        named = {nest.root: nest for nest in schema.nests} | {"next_obs": schema.obs}
+        rows = {
+            n: nest.spec.unflatten([next(leaves) for _ in nest.fields]) for n, nest in named.items()
+        }
+        rows |= dict(zip(SIGNALS, self._signals[:, : self.count]), info=self._infos or None)
+        self._infos, self.count = [], 0
+        return rows
+
+
+def _final_obs(info: Any) -> dict[str, Any]:
+    """A copy of the part of `info` that a buffer reads."""
+    if not isinstance(info, Mapping | None):
+        raise ValueError(f"info must be the dict that the env returned, got {type(info).__name__}")
+    kept = {name: info[name] for name in ("final_obs", "_final_obs") if info and name in info}
+    on_host: Any = optree.tree_map(lambda x: x.detach().cpu() if torch.is_tensor(x) else x, kept)
+    return copy.deepcopy(on_host)
