@@ -32,6 +32,7 @@ class Run:
     def __init__(self, folder: FilePath) -> None:
         self.folder = Path(folder).expanduser()
         self._checkpoint = self.folder / "checkpoint"
+        self.shards_folder = self._checkpoint / "shards"  # where a sharded buffer saves itself
 
     @classmethod
     def create(cls, settings: Settings) -> "Run":

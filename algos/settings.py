@@ -81,6 +81,13 @@ class Settings:
     prefill: str | None = None
     """A Minari dataset, by id or folder, to start from. Learning then starts at once."""
 
+    actors: int = 0
+    """Collect in this many Ray processes, each with --num-proc envs. It needs the 'ray' extra."""
+    shards: int | None = None
+    """With --actors: the processes that hold the buffer. Default: one for each 16 actors."""
+    ray_address: str | None = None
+    """With --actors: HOST:PORT of a Ray cluster, or auto. Default: start a private Ray here."""
+
     recurrent: bool = False
     """Give the networks an LSTM, and replay sequences."""
     memory_size: int = 64
@@ -124,11 +131,24 @@ class Settings:
             defaults["learning_starts"] = 0
         if self.recurrent:
             defaults["batch_size"] = 16
+        if self.actors:
+            defaults["shards"] = -(-self.actors // 16)
         defaults["eval_every"] = max(1, (self.steps or int(defaults["steps"])) // 10)
         unset: Any = {
             name: value for name, value in defaults.items() if getattr(self, name) is None
         }
         return dataclasses.replace(self, **unset)
+
+    def check_actors(self) -> None:
+        """Refuse settings that do not go with the number of actors."""
+        if not self.actors and (self.shards or self.ray_address):
+            raise ValueError("--shards and --ray-address need --actors")
+        if self.actors and self.prefill:
+            raise ValueError("--prefill cannot be combined with --actors")
+        if (self.shards or 0) > self.actors:
+            raise ValueError(
+                f"--shards must be at most --actors ({self.actors}), got {self.shards}"
+            )
 
     def continuing(self, saved: "Settings") -> "Settings":
         """`saved`, with the changes that these settings ask for. Most cannot change in mid-run."""
@@ -142,7 +162,8 @@ class Settings:
             raise ValueError(
                 f"cannot resume with {name}={asked[name]}: the run has {getattr(saved, name)}"
             )
-        return dataclasses.replace(saved, **asked)
+        # The address of an old cluster, or one in a copied folder, is never used unasked.
+        return dataclasses.replace(saved, **asked | {"ray_address": self.ray_address})
 
 
 _COMMON: dict[str, Any] = {"capacity": 1_000_000, "learning_starts": 1000}
@@ -161,12 +182,14 @@ _IMAGE_DEFAULTS = {
 }
 _COUNTS = (
     "steps num_proc n_step batch_size target_every capacity cmin memory_size sequence_length "
-    "eval_every eval_episodes threads"
+    "eval_every eval_episodes threads shards"
 )
 _SHARES = "gamma final_learning_rate exploration_share final_exploration beta"
 _CHECKS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(_COUNTS.split(), (checks.integer,)),
-    **dict.fromkeys(("seed", "learning_starts", "burn_in", "overlap"), (checks.integer, 0)),
+    **dict.fromkeys(
+        ("seed", "learning_starts", "burn_in", "overlap", "actors"), (checks.integer, 0)
+    ),
     **dict.fromkeys(_SHARES.split(), (checks.number, 0, 1)),
     **dict.fromkeys(("learning_rate", "updates_per_step", "temperature"), (checks.positive,)),
     **dict.fromkeys(("tau", "eta"), (checks.positive, 1)),
@@ -181,5 +204,5 @@ _AS_TEXT = (
 )  # Python callers may pass objects
 _FREE_ON_RESUME = {
     *("steps", "out", "resume", "device", "storage_device", "scratch_dir", "threads", "compile"),
-    *("eval_every", "eval_episodes", "checkpoint_seconds", "progress"),
+    *("eval_every", "eval_episodes", "checkpoint_seconds", "progress", "shards", "ray_address"),
 }

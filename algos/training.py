@@ -1,6 +1,7 @@
 """The training loop that SAC and DQN share."""
 
 import dataclasses
+import importlib.util
 import signal
 import statistics
 import threading
@@ -65,12 +66,14 @@ def train(settings: Settings, storage_factory: Callable[..., Any] | None = None)
         run = Run(settings.out)
         settings = settings.continuing(run.read_settings())
     checks.device("device", settings.device)
+    settings.check_actors()
     with ExitStack() as cleanup:
         envs = cleanup.enter_context(closing(make_envs(settings.env, settings.num_proc)))
         filled = settings.with_defaults(has_images(envs.single_observation_space))
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(filled.threads or torch.get_num_threads())
-        trainer = _Trainer(filled, envs, storage_factory or make_factory(filled))
+        kind = _fleet_trainer() if filled.actors else Trainer
+        trainer = kind(filled, envs, storage_factory or make_factory(filled), cleanup)
 
         if filled.prefill and not (run and run.has_checkpoint):
             prefill(trainer.buffer, filled, envs, trainer.algorithm.actor)
@@ -103,7 +106,7 @@ def load_policy(run: FilePath, device: str = "cpu") -> Policy:
     checks.device("device", device)
     settings = dataclasses.replace(Run(run).read_settings(), device=device, compile=False)
     with closing(make_envs(settings.env, 1)) as envs:
-        policy = _make_algorithm(settings, envs).actor
+        policy = make_algorithm(settings, envs).actor
     try:
         policy.load_state_dict(Run(run).read_policy())
     except RuntimeError:
@@ -120,29 +123,55 @@ def evaluate(
     return play(load_policy(run, device), env_id, episodes, seed, "human" if render else None)
 
 
-def _make_algorithm(settings: Any, envs: Any) -> Algorithm:
+def make_algorithm(settings: Any, envs: Any) -> Algorithm:
+    """The untrained algorithm that the settings describe."""
     spaces = envs.single_observation_space, envs.single_action_space
     return ALGORITHMS[settings.algorithm](*spaces, settings)
 
 
-class _Trainer:
-    def __init__(self, settings: Any, envs: Any, factory: Callable[..., Any]) -> None:
-        self.settings, self.envs = settings, envs
+def _fleet_trainer() -> type["Trainer"]:
+    if not importlib.util.find_spec("ray"):
+        raise ValueError("--actors needs the 'ray' extra: pip install '.[ray]'")
+    return importlib.import_module("algos.distributed").FleetTrainer
+
+
+class Trainer:
+    """The loop. A subclass can move its collecting and its buffer to other processes."""
+
+    def __init__(
+        self, settings: Any, envs: Any, factory: Callable[..., Any], cleanup: ExitStack
+    ) -> None:
+        self.settings, self.envs, self.factory, self.cleanup = settings, envs, factory, cleanup
         torch.manual_seed(settings.seed)
-        self.algorithm = _make_algorithm(settings, envs)
-        self.buffer = factory(settings.device, self.algorithm.actor, self.algorithm, envs)
+        self.algorithm = make_algorithm(settings, envs)
+        self.buffer = self.make_buffer()
         self.progress = _Progress()
         self.report: dict[str, Any] = {}  # of the last update
 
+    def make_buffer(self) -> Any:
+        """The empty buffer."""
+        return self.factory(self.settings.device, self.algorithm.actor, self.algorithm, self.envs)
+
+    def start(self, run: Run, learner: dict[str, Any] | None, seed: int) -> Any:
+        """Bring back the buffer that was saved with `learner`, and return what collects for it."""
+        if learner:
+            self.buffer = run.read_buffer(learner, self.settings)
+        return Collector(self.envs, self.settings.env, self.algorithm.actor, self.buffer, seed)
+
+    def write_checkpoint(self, run: Run, learner: dict[str, Any]) -> None:
+        """Save the buffer with the learner's state."""
+        run.write_checkpoint(self.buffer, learner)
+
     def train(self, run: Run, signals: list[int]) -> dict[str, Any]:
+        """Train to the last step, or until `signals` has an entry."""
         if learner := run.read_checkpoint():
-            self._restore(run, learner)
+            self._restore(learner)
         settings, algorithm, progress = self.settings, self.algorithm, self.progress
         run.write_settings(dataclasses.replace(settings, out=str(run.folder)))
         run.write_metrics(progress.metrics)
         (run.folder / "result.json").unlink(missing_ok=True)
         seed = self._seed(progress.steps + 1)  # a resumed run must not replay the first episodes
-        collector = Collector(self.envs, settings.env, algorithm.actor, self.buffer, seed)
+        collector = self.start(run, learner, seed)
 
         saved_at = time.monotonic()
         started_at = saved_at - progress.seconds
@@ -227,16 +256,15 @@ class _Trainer:
             "progress": vars(self.progress),
             "generator": torch.get_rng_state(),
         }
-        run.write_checkpoint(self.buffer, learner)
+        self.write_checkpoint(run, learner)
         run.write_policy(self.algorithm.actor.state_dict())
         title = f"{settings.algorithm.upper()} on {settings.env}, {type(self.buffer).__name__}"
         plot_run(self.progress.metrics, title, run.folder / "curve.png")
 
-    def _restore(self, run: Run, learner: dict[str, Any]) -> None:
+    def _restore(self, learner: dict[str, Any]) -> None:
         self.algorithm.load_state_dict(learner["algorithm"])
         self.progress = _Progress(**learner["progress"])
         torch.set_rng_state(learner["generator"])
-        self.buffer = run.read_buffer(learner, self.settings)
 
 
 @contextmanager
