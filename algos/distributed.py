@@ -24,6 +24,7 @@ STEPS_PER_TASK = 128  # enough to outweigh a message, and few enough to keep the
 _TASKS_PER_ACTOR = 2  # one runs, and one waits behind it
 _RETRIES = 5  # a task that kills its actor more often than this ends the run
 _WAIT_SECONDS = 1.0  # so that the loop sees a signal while no actor delivers
+_CLOSING_SECONDS = 5.0
 _PREFETCH = 16
 
 
@@ -80,7 +81,8 @@ class Fleet:
         spec = gym.registry.get(settings.env)
         self._actors = [remote.remote(on_cpu, spec, seed) for _ in range(settings.actors)]
         self._writers = [buffer.writer(index) for index in range(settings.actors)]
-        self._policy, self._weights = policy, None
+        self._policy = policy
+        self._weights: Any = None
         self._idle = list(range(settings.actors)) * _TASKS_PER_ACTOR
         self._tasks: dict[Any, int] = {}
         self._num_sent = 0
@@ -105,7 +107,9 @@ class Fleet:
             raise ChildProcessError(f"an actor keeps dying: {error}") from None
 
     def close(self) -> None:
-        """End the actors."""
+        """End the actors. Ray would complain of each task that it had to break off."""
+        if self._tasks:
+            ray.wait(list(self._tasks), num_returns=len(self._tasks), timeout=_CLOSING_SECONDS)
         for actor in self._actors:
             ray.kill(actor)
 

@@ -163,7 +163,8 @@ class Settings:
                 f"cannot resume with {name}={asked[name]}: the run has {getattr(saved, name)}"
             )
         # The address of an old cluster, or one in a copied folder, is never used unasked.
-        return dataclasses.replace(saved, **asked | {"ray_address": self.ray_address})
+        asked["ray_address"] = self.ray_address
+        return dataclasses.replace(saved, **asked)
 
 
 _COMMON: dict[str, Any] = {"capacity": 1_000_000, "learning_starts": 1000}

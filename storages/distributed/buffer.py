@@ -67,7 +67,7 @@ class ShardedBuffer:
         rate_limit: RateLimit | None = None,
         checkpoint_dir: FilePath | None = None,
         checkpoint_seconds: float = 300.0,
-        patience: float = 10.0,
+        patience: float = 30.0,
         timeout: float = 600.0,
         ray_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -94,7 +94,7 @@ class ShardedBuffer:
         if not ray.is_initialized():  # or Ray would start a cluster that listens on the network
             raise ValueError("connect to Ray first, with storages.distributed.connect or ray.init")
 
-        options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **(ray_options or {})}
+        options: Any = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **(ray_options or {})}
         remote: Any = ray.remote(**options | {"max_restarts": -1})(Shard)
         room = rate_limit.room(0, 0) / writers if rate_limit else math.inf
         self._links = []

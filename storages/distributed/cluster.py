@@ -21,6 +21,7 @@ _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes the node loopback
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",  # loopback alone would let in this machine's other users
+    "RAY_worker_niceness": "0",  # the learner waits for the workers, so they must not yield
 }
 
 

@@ -51,13 +51,15 @@ class Recipe:
 
     def model(self) -> ReplayBuffer:
         """An empty lane in RAM, which checks and reports settings."""
-        return self.kind(**self.options | {"storage_device": "cpu", "scratch_dir": None})
+        return self._buffer(storage_device="cpu", scratch_dir=None)
 
     def build(self, lane: int) -> ReplayBuffer:
         """The empty buffer of a lane."""
         seed = self.options.get("seed")
-        seed = None if seed is None else seed * self.num_lanes + lane
-        return self.kind(**self.options | {"seed": seed})
+        return self._buffer(seed=None if seed is None else seed * self.num_lanes + lane)
+
+    def _buffer(self, **changes: Any) -> ReplayBuffer:
+        return self.kind(**self.options | changes)
 
     def load(self, path: Path) -> ReplayBuffer:
         """A saved lane, which must have been built from this recipe."""

@@ -33,7 +33,7 @@ class Chunk(NamedTuple):
 
     lane: int
     position: Position
-    rows: dict[str, Any]  # the arguments of `extend`
+    rows: Any  # the arguments of `extend`
     resetting: np.ndarray  # the envs whose first row is a reset row
     then_cut: bool
 

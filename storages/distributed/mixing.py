@@ -22,7 +22,7 @@ class Items(NamedTuple):
     @classmethod
     def of(cls, batch: Any, count: int) -> "Items":
         """The first `count` items of a batch, with no copy."""
-        fields = {name: value for name, value in vars(batch).items() if name not in _TRAVEL_APART}
+        fields: Any = {name: x for name, x in vars(batch).items() if name not in _TRAVEL_APART}
         paths, tensors, nesting = optree.tree_flatten_with_path(fields)
         axes = [int("state" in fields and path[0] != "state") for path in paths]
         return cls(nesting, list(map(to_host, tensors)), axes).between(0, count)

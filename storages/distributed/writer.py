@@ -169,7 +169,7 @@ class _Rows:
         """The arguments of `extend`, as views that the next `append` overwrites."""
         leaves, schema = (column[: self.count] for column in self._columns), self._schema
         named = {nest.root: nest for nest in schema.nests} | {"next_obs": schema.obs}
-        rows = {
+        rows: dict[str, Any] = {
             n: nest.spec.unflatten([next(leaves) for _ in nest.fields]) for n, nest in named.items()
         }
         rows |= dict(zip(SIGNALS, self._signals[:, : self.count]), info=self._infos or None)
@@ -181,6 +181,6 @@ def _final_obs(info: Any) -> dict[str, Any]:
     """A copy of the part of `info` that a buffer reads."""
     if not isinstance(info, Mapping | None):
         raise ValueError(f"info must be the dict that the env returned, got {type(info).__name__}")
-    kept = {name: info[name] for name in ("final_obs", "_final_obs") if info and name in info}
+    kept: Any = {key: info[key] for key in ("final_obs", "_final_obs") if info and key in info}
     on_host: Any = optree.tree_map(lambda x: x.detach().cpu() if torch.is_tensor(x) else x, kept)
     return copy.deepcopy(on_host)
