@@ -1,0 +1,285 @@
+"""Sharded buffers on a private Ray, with real processes and real kills."""
+
+import dataclasses
+import functools
+import itertools
+import os
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch.utils import _pytree as pytree
+
+ray = pytest.importorskip("ray")
+
+from storages import EREBuffer, PERBuffer, ReplayBuffer, SequenceBatch, Sequences  # noqa: E402
+from storages.distributed import RateLimit, ShardedBuffer, connect  # noqa: E402
+from storages.distributed.messages import LANE_SHIFT, lanes_of  # noqa: E402
+from tests.helpers import assert_same, fits  # noqa: E402
+from tests.world import World  # noqa: E402
+
+PLAIN = {"num_proc": 1, "autoreset": "disabled", "gamma": 1.0, "seed": 0}
+sharded = functools.partial(ShardedBuffer, patience=300)  # so that a slow machine is no failure
+
+
+@pytest.fixture(scope="module", autouse=True)
+def private_ray():
+    with connect():
+        yield
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def add_steps(writer, start, stop):
+    """Steps of one running episode, whose observation at step t is t."""
+    for t in range(start, stop):
+        writer.add([float(t)], [0], [t + 1.0], [1.0], [False], [False])
+    writer.flush()
+
+
+def draw(buffer, batches, size=50):
+    """The observations and ids of many draws."""
+    drawn = [(batch.obs, batch.idxs) for batch in buffer.generate_batches(batches, size)]
+    obs, ids = map(torch.cat, zip(*drawn))
+    return obs.long().numpy(), ids.numpy()
+
+
+def ids_by_obs(buffer):
+    obs, ids = draw(buffer, 40)
+    return dict(zip(obs.tolist(), ids.tolist()))
+
+
+def kill(process_id):
+    process = psutil.Process(process_id)
+    process.kill()
+    until(lambda: not process.is_running() or process.status() == psutil.STATUS_ZOMBIE)
+
+
+def items_of(batch, chosen):
+    """Some of a batch's items, without what depends on how they were drawn."""
+    fields = dataclasses.asdict(batch)
+    state = pytree.tree_map(lambda x: x[chosen], fields.pop("state", ()))
+    del fields["idxs"], fields["per_weights"], fields["ck"]
+    index = (slice(None), chosen) if isinstance(batch, SequenceBatch) else chosen
+    return pytree.tree_map(lambda x: x[index], fields), state
+
+
+@pytest.mark.parametrize(
+    ("autoreset", "sequences"), [("same_step", None), ("next_step", Sequences(4, 2, 1))]
+)
+def test_every_item_equals_that_of_a_local_buffer_of_its_writer(autoreset, sequences):
+    options = {"num_proc": 2, "autoreset": autoreset, "sequences": sequences, "gamma": 0.9}
+    options |= {"n_step": 3, "frame_stack": {"pixels": 3}}
+    twins = [PERBuffer(80, **options) for _ in range(3)]
+    worlds = [World(np.random.default_rng(i), 2, autoreset, 3, 0.1) for i in range(3)]
+    factory = PERBuffer.create_factory(240, seed=0, **options)
+    with sharded(factory, writers=3, shards=2, chunk_rows=3) as buffer:
+        writers = [buffer.writer(index) for index in range(3)]
+        for row, (writer, twin, world) in itertools.product(range(59), zip(writers, twins, worlds)):
+            if row == 40:
+                world.reset(), twin.cut(), writer.cut()
+            arguments = world.row()[0]
+            twin.add(**arguments), writer.add(**arguments)
+            arguments["obs"]["pixels"][...] = 0  # the writer must have copied it
+        for writer in writers:
+            writer.flush()
+        buffer.sync()
+        assert len(buffer) == sum(map(len, twins))
+
+        seen = set()
+        for batch in buffer.generate_batches(3, 600):
+            seen |= set(batch.idxs.tolist())
+            for lane, twin in enumerate(twins):
+                own = torch.from_numpy(lanes_of(batch.idxs.numpy()) == lane)
+                expected = twin.get(batch.idxs[own] - (lane << LANE_SHIFT))
+                assert_same(items_of(batch, own), items_of(expected, slice(None)))
+        assert len(seen) == buffer.num_items == sum(twin.num_items for twin in twins)
+
+        errors = torch.zeros((4, 600) if sequences else 600)
+        errors[..., batch.idxs == batch.idxs[0]] = 1e12
+        assert buffer.after_gradients(batch, {"errors": errors})["beta"] == pytest.approx(0.4)
+        buffer.sync()
+        assert (buffer.sample(9).idxs == batch.idxs[0]).all()
+
+
+@pytest.fixture(scope="module")
+def unequal():
+    """Writers of 10, 20 and 30 steps on two shards, and the error that each step is given."""
+    options = {"alpha": 1.0, "beta": 1.0, "cmin": 3, "eta_schedule": "constant"}
+    factory = EREBuffer.create_factory(300, **PLAIN, **options)
+    with sharded(factory, writers=3, shards=2) as buffer:
+        with pytest.raises(ValueError, match="check can_sample"):
+            buffer.sample(1)
+        for lane in range(3):
+            add_steps(buffer.writer(lane), 100 * lane, 110 * lane + 10)
+        buffer.update_storage_parameter("eta", 1.0)
+        ids = ids_by_obs(buffer)
+        errors = {t: (1 + t % 5) * (1, 12, 3)[t // 100] for t in ids}
+        assert len(errors) == 60
+        buffer.update_priorities(list(ids.values()), list(errors.values()))
+        yield buffer, errors
+
+
+def test_draws_follow_the_priorities_across_shards_of_unequal_mass(unequal):
+    buffer, errors = unequal
+    buffer.update_storage_parameter("eta", 1.0)
+    obs, _ = draw(buffer, 400)
+    assert fits(obs, errors)
+    assert not fits(obs, {t: error * (1 if t // 100 == 1 else 2) for t, error in errors.items()})
+
+
+def test_weights_are_the_inverse_of_the_real_probabilities(unequal):
+    buffer, errors = unequal
+    buffer.update_storage_parameter("eta", 1.0)
+    batches = list(buffer.generate_batches(400, 50))
+    implied = {}
+    for batch in batches:
+        masses = np.array([errors[t] for t in batch.obs.long().tolist()])
+        assert batch.per_weights.numpy() == pytest.approx(masses.min() / masses, rel=1e-4)
+        implied |= dict(zip(batch.obs.long().tolist(), masses.min() / batch.per_weights.numpy()))
+    assert fits(torch.cat([batch.obs for batch in batches]).long(), implied)
+
+
+def test_weights_use_the_split_that_was_made_although_the_masses_moved(unequal, monkeypatch):
+    buffer, errors = unequal
+    buffer.update_storage_parameter("eta", 1.0)
+    exchange = buffer._sampler.exchange
+
+    def with_stale_masses(*request):
+        return [reply._replace(masses=np.ones_like(reply.masses)) for reply in exchange(*request)]
+
+    monkeypatch.setattr(buffer._sampler, "exchange", with_stale_masses)
+    batches = list(buffer.generate_batches(200, 50))
+    totals = [sum(e for t, e in errors.items() if t // 100 % 2 == shard) for shard in (0, 1)]
+    real = {t: error / totals[t // 100 % 2] for t, error in errors.items()}
+    assert fits(torch.cat([batch.obs for batch in batches]).long(), real)
+    chances = np.array([real[t] for t in batches[-1].obs.long().tolist()])
+    assert batches[-1].per_weights.numpy() == pytest.approx(chances.min() / chances, rel=1e-4)
+
+
+@pytest.mark.parametrize("alpha", [1.0, 0.5])
+def test_ere_draws_from_the_same_share_of_each_writers_newest_steps(unequal, alpha):
+    buffer, errors = unequal
+    buffer.update_storage_parameter("eta", 0.31 ** (1 / 500))  # batch 1 of 2 keeps 31%
+    buffer.update_storage_parameter("alpha", alpha)
+    batches = list(buffer.generate_batches(2, 50, num_epochs=100))
+    buffer.update_storage_parameter("alpha", 1.0)
+    assert [batch.ck for batch in batches] == [60, 18] * 100
+    recent = {t: e**alpha for t, e in errors.items() if t % 100 >= 7 * (t // 100 + 1)}
+    assert fits(torch.cat([batch.obs for batch in batches[1::2]]).long(), recent)
+    walk = [buffer.sample(1).ck for _ in range(200)]
+    assert walk == sorted(walk, reverse=True) and walk[0] > walk[-1]
+
+
+def test_bad_input_raises_for_the_side_that_gave_it(unequal):
+    buffer, _ = unequal
+    batch, writer = buffer.sample(2), buffer.writer(0)
+    for errors, message in ([1.0, np.nan], "finite"), ([1.0] * 3, "shape"), (None, "errors"):
+        with pytest.raises(ValueError, match=message):
+            buffer.after_gradients(batch, {"errors": errors})
+    with pytest.raises(ValueError, match="ids from this buffer"):
+        buffer.update_priorities([-1], [1.0])
+    writer.add([0.0], [0], [1.0], [0.0], [False], [False])
+    with pytest.raises(ValueError, match="action has shape"):
+        writer.add([1.0], [0, 0], [2.0], [0.0], [False], [False])
+    with pytest.raises(ValueError, match="refused: obs is not the previous next_obs"):
+        add_steps(writer, 5, 6)
+    buffer.sync()
+    assert len(buffer) == 60
+
+
+def test_a_rate_limit_holds_back_whichever_side_runs_ahead():
+    factory = ReplayBuffer.create_factory(10_000, **PLAIN)
+    limit = RateLimit(samples_per_insert=2, warmup=20, slack=40)
+    with sharded(factory, writers=2, chunk_rows=5, rate_limit=limit) as buffer:
+        add_steps(buffer.writer(0), 0, 25)  # and idle from then on
+        buffer.sample(10)
+        buffer._timeout, patient = 0.2, buffer._timeout
+        with pytest.raises(TimeoutError, match="rate limit"):
+            buffer.sample(2)
+        buffer._timeout = patient
+
+        eager = threading.Thread(target=add_steps, args=(buffer.writer(1), 0, 375), daemon=True)
+        eager.start()
+        until(lambda: buffer.sync() or len(buffer) >= 65)
+        eager.join(0.5)
+        assert eager.is_alive()
+        for sampled in range(20, 761, 10):
+            assert (buffer.sample(10).per_weights == 1).all()
+            assert 20 + sampled / 2 <= len(buffer) <= 20 + sampled / 2 + 40 + 3 * 5
+        eager.join()
+        assert len(buffer) == 400
+    with pytest.raises(ray.exceptions.RayActorError):  # and does not wait for ever
+        add_steps(buffer.writer(0), 0, 1)
+    with pytest.raises(ValueError, match="closed"):
+        buffer.sync()
+
+
+def test_a_killed_actor_is_restarted_and_its_episode_is_cut():
+    @ray.remote(num_cpus=0, max_restarts=1, max_task_retries=-1)
+    class Actor:
+        def __init__(self, writer):
+            self.writer = writer
+
+        def play(self, start, stop):
+            for t in range(start, stop):
+                self.writer.add([float(t)], [0], [t + 1.0], [1.0], [False], [False])
+            return os.getpid()
+
+    factory = ReplayBuffer.create_factory(100, n_step=3, **PLAIN)
+    with sharded(factory, writers=1, chunk_rows=4) as buffer:
+        actor = Actor.remote(buffer.writer(0))
+        process_id = ray.get(actor.play.remote(0, 10))
+        until(lambda: buffer.sync() or len(buffer) == 8)
+        kill(process_id)  # with steps 8 and 9 unsent
+        assert ray.get(actor.play.remote(8, 12)) != process_id
+        until(lambda: buffer.sync() or len(buffer) == 12)
+        batch = buffer.sample(500)
+        windows = dict(zip(batch.obs.tolist(), batch.n_step.tolist()))
+        assert [windows[t] for t in range(12)] == [3] * 6 + [2, 1, 3, 3, 2, 1]
+
+
+def test_a_killed_shard_comes_back_from_its_checkpoint_while_the_learner_goes_on(tmp_path):
+    factory = PERBuffer.create_factory(200, alpha=1.0, n_step=2, **PLAIN)
+    with sharded(factory, writers=2, shards=2, checkpoint_dir=tmp_path) as buffer:
+        steady, unlucky = buffer.writer(0), buffer.writer(1)
+        add_steps(steady, 0, 10)
+        add_steps(unlucky, 100, 110)
+        buffer.checkpoint()
+        add_steps(unlucky, 110, 120)
+        buffer.sync()
+        old_ids = ids_by_obs(buffer)
+        lost = [old_ids[t] for t in range(110, 120)]
+        buffer.sync()
+
+        kill(ray.get(buffer.shards[1].process_id.remote()))
+        buffer.update_priorities(lost, [1e6] * 10)  # before the learner knows
+        assert set(buffer.sample(50).obs.tolist()) <= set(range(110))
+        add_steps(unlucky, 120, 130)  # these take the places of the lost steps
+        until(lambda: buffer.sync() or len(buffer) == 30)
+        buffer.update_priorities(lost, [1e6] * 10)  # and after
+        buffer.sync()
+
+        obs, ids = draw(buffer, 60)
+        assert fits(obs, dict.fromkeys([*range(10), *range(100, 110), *range(120, 130)], 1))
+        assert not set(lost) & set(ids.tolist())
+        batch = buffer.sample(300)
+        assert set(batch.obs[batch.n_step == 1].tolist()) == {9, 109, 129}
+
+        frozen = psutil.Process(ray.get(buffer.shards[0].process_id.remote()))
+        buffer.sync()
+        frozen.suspend()
+        try:
+            buffer._sampler._patience = 1.0
+            assert buffer.sample(50).obs.min() >= 100
+        finally:
+            frozen.resume()
+        until(lambda: buffer.sync() or len(buffer) == 30)
