@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import gymnasium as gym
@@ -16,8 +16,8 @@ from algos.envs import make_envs
 from algos.networks import Policy
 from algos.runs import Run
 from algos.training import Trainer, make_algorithm
-from storages.distributed import ShardedBuffer, Writer, connect
-from storages.distributed.cluster import result
+from storages.distributed import NothingToDraw, ShardedBuffer, Writer, connect
+from storages.distributed.cluster import result, spread
 from storages.distributed.lane import Recipe
 
 STEPS_PER_TASK = 128  # enough to outweigh a message, and few enough to keep the policy fresh
@@ -61,6 +61,10 @@ class FleetTrainer(Trainer):
         self.buffer = self.cleanup.enter_context(buffer)
         return self.cleanup.enter_context(closing(Fleet(settings, algorithm.actor, buffer, seed)))
 
+    def update(self, new_steps: int) -> None:
+        with suppress(NothingToDraw):  # the shards were killed before their first checkpoint
+            super().update(new_steps)
+
     def write_checkpoint(self, run: Run, learner: dict[str, Any]) -> None:
         self.buffer.checkpoint()
         run.write_checkpoint(None, learner)
@@ -74,12 +78,13 @@ class Fleet:
     """
 
     def __init__(self, settings: Any, policy: Policy, buffer: ShardedBuffer, seed: int) -> None:
-        remote: Any = ray.remote(
-            num_cpus=0, scheduling_strategy="SPREAD", max_restarts=-1, max_task_retries=_RETRIES
-        )(Actor)
+        remote: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=_RETRIES)(Actor)
         on_cpu = dataclasses.replace(settings, device="cpu", compile=False)
         spec = gym.registry.get(settings.env)
-        self._actors = [remote.remote(on_cpu, spec, seed) for _ in range(settings.actors)]
+        self._actors = [
+            remote.options(scheduling_strategy=place).remote(on_cpu, spec, seed)
+            for place in spread(settings.actors)
+        ]
         self._writers = [buffer.writer(index) for index in range(settings.actors)]
         self._policy = policy
         self._weights: Any = None

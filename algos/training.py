@@ -181,7 +181,7 @@ class Trainer:
                 steps, returns = collector.collect(algorithm.exploration(progress.steps))
                 progress.steps += steps
                 if progress.steps > settings.learning_starts and self.buffer.can_sample:
-                    self._update(steps)
+                    self.update(steps)
 
                 now = time.monotonic()
                 progress.seconds = now - started_at
@@ -194,7 +194,8 @@ class Trainer:
             raise Interrupted(run, signals[0])
         return self._finish(run)
 
-    def _update(self, new_steps: int) -> None:
+    def update(self, new_steps: int) -> None:
+        """Make the updates that these steps have earned."""
         settings, progress = self.settings, self.progress
         owed = progress.updates_owed + new_steps * settings.updates_per_step
         count, progress.updates_owed = int(owed), owed % 1

@@ -101,6 +101,11 @@ class PERBuffer(ReplayBuffer):
             else:
                 super().update_storage_parameter(name, value)
 
+    def fade_max_priority(self, updates: int) -> None:
+        """Let the running maximum decay as over this many updates, which come merged into one."""
+        with self._lock:
+            self._max_priority *= _MAX_PRIORITY_DECAY ** checks.integer("updates", updates, low=0)
+
     def mass(self, ck: int) -> float:
         with self._lock:
             if not super().mass(ck) or not self._priorities:

@@ -2,6 +2,7 @@
 
 import math
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -11,10 +12,12 @@ pytest.importorskip("ray")
 from storages import CheckpointError, EREBuffer, PERBuffer, ReplayBuffer
 from storages.distributed import RateLimit, ShardedBuffer, connect
 from storages.distributed.lane import Lane, Recipe
-from storages.distributed.messages import Chunk, Orders
-from storages.distributed.mixing import split
+from storages.distributed.messages import Chunk, Orders, Updates
+from storages.distributed.mixing import Items, as_fields, split
+from storages.distributed.packing import pack, unpack
+from storages.distributed.rows import Rows
 from storages.distributed.shard import Shard
-from tests.helpers import count_up, make
+from tests.helpers import assert_same, count_up, make
 
 SHAPE = {"num_proc": 1, "autoreset": "disabled", "gamma": 1.0}
 
@@ -93,10 +96,48 @@ def test_a_damaged_checkpoint_is_reported_to_the_caller(tmp_path):
 def test_an_update_for_another_life_of_the_shard_is_dropped():
     shard = Shard(recipe(PERBuffer, alpha=1), [0], None, math.inf, math.inf)
     shard.write(chunk(shard.open(0), 1, 0))
-    update = np.array([0]), np.array([[9.0]])
+    update = Updates(np.array([0]), np.array([[9.0]]), 1)
     late = shard.exchange(Orders(-1, update, {}, math.inf), [(0, 1)], None)
     timely = shard.exchange(Orders(late.status.life, update, {}, math.inf), [(0, 1)], None)
     assert [*late.masses, *timely.masses] == pytest.approx([2, 10])
+
+
+def test_the_running_maximum_fades_for_each_of_the_merged_updates():
+    shard = Shard(recipe(PERBuffer, alpha=1), [0], None, math.inf, math.inf)
+    session = shard.open(0)
+    shard.write(chunk(session, 1, 0))
+    life = shard.exchange(Orders(0, None, {}, 0), [], None).status.life
+    shard.exchange(Orders(life, Updates(np.arange(2), np.zeros((1, 2)), 500), {}, 0), [], None)
+    shard.write(chunk(session, 2, 2, rows=1))
+    reply = shard.exchange(Orders(life, None, {}, 0), [(0, 1)], None)
+    assert reply.masses == pytest.approx([0.999**500], abs=1e-5)
+
+
+@pytest.mark.parametrize("depth", [1, 4])
+def test_packing_sends_each_frame_once_and_loses_nothing(depth):
+    rng = np.random.default_rng(0)
+    frames = rng.random((30 + depth, 3, 50), np.float32)
+    path = np.stack([frames[i : i + 31] for i in range(depth)], 2)
+    obs, next_obs = path[:-1].copy(), path[1:].copy()
+    obs[7, 1], next_obs[20, 2, 0, 0] = -0.0, np.nan  # cells that follow from nothing
+    packed = pack(obs, next_obs, 3, depth)
+    assert sum(part.nbytes for part in packed[1:]) < 1.4 * frames.nbytes
+    assert [x.tobytes() for x in unpack(packed)] == [obs.tobytes(), next_obs.tobytes()]
+
+
+def test_rows_of_a_single_env_may_be_tensors_and_scalars():
+    options = {"envs": gym.make("CartPole-v1"), "fields": {"note": ("int8", (), 7)}}
+    plan = recipe(frame_stack=2, **options)
+    frames = torch.arange(4, dtype=torch.bfloat16)
+    rows = Rows(plan.options, (frames[:2], 1, {}, (), frames[1:3]), 8)
+    for t in range(2):
+        rows.append((frames[t : t + 2], t, {}, (), frames[t + 1 : t + 3]), (0.5, t, 0, None), {})
+    lane = Lane(plan, 0, None)
+    lane.write(chunk(lane.open(), 1, 0)._replace(rows=rows.take()))
+    fields = as_fields([Items.of(lane.buffer.get([0, 1]), 2)], torch.device("cpu"))
+    assert_same(fields["next_obs"], frames.unfold(0, 2, 1)[1:])
+    assert fields["terminated"].tolist() == [False, True]
+    assert fields["extras"]["note"].tolist() == [7, 7]
 
 
 def test_writers_with_unlike_dtypes_are_not_mixed():

@@ -14,7 +14,7 @@ import ray
 
 from storages import checks
 from storages.checkpoint import FilePath
-from storages.distributed.cluster import result
+from storages.distributed.cluster import result, spread
 from storages.distributed.lane import Recipe
 from storages.distributed.limits import RateLimit
 from storages.distributed.links import Link
@@ -30,6 +30,10 @@ from storages.schedules import ERE_BATCHES
 _FETCH_BYTES = 16 << 20  # larger messages are no faster
 _MAX_QUEUED_UPDATES = 256
 _POLL_SECONDS = 0.005
+
+
+class NothingToDraw(ValueError):
+    """Every shard is empty. That can follow `can_sample`, if a shard has restarted since."""
 
 
 class ShardedBuffer:
@@ -94,11 +98,11 @@ class ShardedBuffer:
         if not ray.is_initialized():  # or Ray would start a cluster that listens on the network
             raise ValueError("connect to Ray first, with storages.distributed.connect or ray.init")
 
-        options: Any = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **(ray_options or {})}
-        remote: Any = ray.remote(**options | {"max_restarts": -1})(Shard)
+        shard_class: Any = ray.remote(num_cpus=0, max_restarts=-1)(Shard)
         room = rate_limit.room(0, 0) / writers if rate_limit else math.inf
         self._links = []
-        for index in range(shards):
+        for index, place in enumerate(spread(shards)):
+            remote = shard_class.options(**{"scheduling_strategy": place, **(ray_options or {})})
             lanes = range(index, writers, shards)
             arguments = self._recipe, lanes, self._folder, checkpoint_seconds, room * len(lanes)
             self._links.append(Link(index, remote.remote(*arguments), len(lanes)))
@@ -280,7 +284,7 @@ class ShardedBuffer:
             self._coming = self._fetch(batch_size, k + len(self._ready), num_batches)
         elif not self._ready and not coming:
             if all(link.is_up for link in self._links) and not (self._limit or self.can_sample):
-                raise ValueError("the buffer holds nothing to draw yet; check can_sample first")
+                raise NothingToDraw("the buffer holds nothing to draw; check can_sample first")
             self._pause(deadline, "no shard had anything to draw")
 
     def _fetch(self, batch_size: int, k: int, num_batches: int) -> Future[list[Any]]:

@@ -16,6 +16,7 @@ import psutil
 import ray
 from ray import _raylet
 from ray._private import node, ray_constants
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes the node loopback
@@ -126,6 +127,12 @@ def _check_reachable(address: str) -> None:
         socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
     except OSError as error:
         raise ConnectionError(f"no Ray answers at {address}: {error}") from None
+
+
+def spread(count: int) -> list[Any]:
+    """Places for actors, on the nodes in turn. "SPREAD" ignores actors that reserve nothing."""
+    nodes = sorted(one["NodeID"] for one in ray.nodes() if one["Alive"])
+    return [NodeAffinitySchedulingStrategy(nodes[i % len(nodes)], soft=True) for i in range(count)]
 
 
 def result(reply: Any, timeout: float | None = None) -> Any:

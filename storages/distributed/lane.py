@@ -5,14 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import optree
-
 import storages
 from storages import checks
 from storages.distributed.messages import Chunk, Position
+from storages.distributed.rows import arguments_of
 from storages.envs import describe
-from storages.fields import wrap
 from storages.replay import Factory, ReplayBuffer
 
 _SHARED_OUT = ("cmin", "anneal_steps")  # counts of transitions, as the capacity is
@@ -108,7 +105,7 @@ class Lane:
             self.buffer.rejoin(chunk.resetting)
         before = self.buffer.num_added
         try:
-            self.buffer.extend(**optree.tree_map(_as_input, chunk.rows))
+            self.buffer.extend(**arguments_of(chunk.rows))
         except ValueError as error:
             self.buffer.cut()
             self._is_open = False
@@ -135,8 +132,3 @@ class Lane:
     def _path(self, position: Position) -> Path:
         assert self._folder
         return self._folder / f"{'-'.join(map(str, position))}.relive"
-
-
-def _as_input(leaf: Any) -> Any:
-    is_bfloat16 = isinstance(leaf, np.ndarray) and leaf.dtype.kind == "V"
-    return wrap(leaf.copy()) if is_bfloat16 else leaf

@@ -11,7 +11,7 @@ import numpy as np
 from ray.exceptions import GetTimeoutError, RayActorError
 
 from storages.distributed.cluster import result
-from storages.distributed.messages import LIFE_SHIFT, NUM_LIVES, Orders, Reply, Status
+from storages.distributed.messages import LIFE_SHIFT, NUM_LIVES, Orders, Reply, Status, Updates
 from storages.distributed.shard import Window
 
 _LOGGER = logging.getLogger("storages.distributed")
@@ -54,7 +54,7 @@ class Link:
         with self._lock:
             queued, self._updates = self._updates, []
         ids, errors = zip(*queued) if queued else ((), ())
-        updates = (np.concatenate(ids), np.concatenate(errors, 1)) if queued else None
+        updates = Updates(np.concatenate(ids), np.concatenate(errors, 1), len(ids)) if ids else None
         orders = Orders(self.status.life, updates, parameters, self.status.inserted + room)
         request = (windows, sizes) if self.is_up else ((), None)
         self._message = self.shard.exchange.remote(orders, *request)

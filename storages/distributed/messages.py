@@ -33,16 +33,24 @@ class Chunk(NamedTuple):
 
     lane: int
     position: Position
-    rows: Any  # the arguments of `extend`
+    rows: Any  # from `Rows.take`
     resetting: np.ndarray  # the envs whose first row is a reset row
     then_cut: bool
+
+
+class Updates(NamedTuple):
+    """The errors of several calls of `update_priorities`, one call after another."""
+
+    ids: np.ndarray  # [N]
+    errors: np.ndarray  # [steps, N]
+    num_calls: int
 
 
 class Orders(NamedTuple):
     """What rides along with each of the learner's messages to a shard."""
 
     life: int  # the start of the shard that `updates` and `allowance` are meant for
-    updates: tuple[np.ndarray, np.ndarray] | None  # `[N]` ids and `[steps, N]` errors
+    updates: Updates | None
     parameters: dict[str, tuple[int, Any]]  # each with a count of the times that it was set
     allowance: float  # writers wait once the shard has stored this many transitions
 

@@ -107,12 +107,14 @@ class Shard:
             return
         self._allowance = orders.allowance
         if orders.updates:
-            ids, errors = orders.updates
+            ids, errors, num_calls = orders.updates
             lanes = lanes_of(ids)
             for index in np.unique(lanes).tolist():
                 chosen = lanes == index
                 own = errors[:, chosen] if len(errors) > 1 else errors[0, chosen]
-                self._lanes[index].buffer.update_priorities(ids[chosen] & _ID_IN_LANE, own)
+                buffer: Any = self._lanes[index].buffer
+                buffer.fade_max_priority(num_calls - 1)
+                buffer.update_priorities(ids[chosen] & _ID_IN_LANE, own)
 
     def _draw(self, cks: list[list[int]], totals: np.ndarray, counts: np.ndarray) -> Draws:
         """Each lane is read once for all the batches."""

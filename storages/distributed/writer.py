@@ -1,6 +1,5 @@
 """An actor's end of a sharded buffer: it gathers rows, and sends them a chunk at a time."""
 
-import copy
 import threading
 import time
 from collections import deque
@@ -8,18 +7,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import optree
-import torch
 
 from storages.distributed.cluster import result
 from storages.distributed.lane import Recipe
 from storages.distributed.messages import Chunk, Position
-from storages.fields import as_numpy, copy_checked, declare
-from storages.schema import Schema, qualify, with_defaults
-from storages.timeline import SIGNALS
+from storages.distributed.rows import NO_ROWS, Rows
 
 MAX_UNANSWERED = 2  # chunks on their way, for each writer
-_CHUNK_BYTES = 4 << 20  # larger messages are no faster
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.1
 
 
@@ -40,7 +34,7 @@ class Writer:
             for method in (shard.open, shard.write, shard.has_room)
         )
         self._lock = threading.Lock()
-        self._rows: _Rows | None = None
+        self._rows: Rows | None = None
         self._position: Position | None = None
         self._resetting = np.zeros(recipe.options["envs"].num_proc, bool)
         self._unanswered: deque[Any] = deque()
@@ -75,7 +69,7 @@ class Writer:
         state = state if state is not None and self._options.get("sequences") else ()
         values = obs, action, {} if extras is None else extras, state, next_obs
         with self._lock:
-            rows = self._rows or _Rows(self._options, values, self._chunk_rows)
+            rows = self._rows or Rows(self._options, values, self._chunk_rows)
             rows.append(values, (reward, terminated, truncated, terminal), info)
             self._rows = rows
             if rows.is_full:
@@ -97,7 +91,7 @@ class Writer:
             self._await(0, obeys_limit=False)
 
     def _send(self, then_cut: bool) -> None:
-        rows = self._rows.take() if self._rows and self._rows.count else _NO_ROWS
+        rows = self._rows.take() if self._rows and self._rows.count else NO_ROWS
         position = (self._position or result(self._open.remote(self._lane))).following()
         chunk = Chunk(self._lane, position, rows, self._resetting, then_cut)
         self._position = position
@@ -116,71 +110,3 @@ class Writer:
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
             self._is_held = not result(self._has_room.remote())
-
-
-_NO_ROWS = dict.fromkeys(("obs", "action", "next_obs", *SIGNALS), np.zeros(0))
-
-
-class _Rows:
-    """The rows of the next chunk, in arrays that are used again for each."""
-
-    def __init__(self, options: Mapping[str, Any], values: tuple[Any, ...], most: int) -> None:
-        envs = options["envs"]
-        self._lead = lead = (envs.num_proc,) if envs.batched else ()
-        self._needs_final_obs = envs.autoreset == "same_step"
-        declared = qualify(declare(options.get("fields")))
-        self._schema = Schema.infer(values[:4], lead, declared, envs.batched)
-        fields = self._schema.fields
-        row_bytes = envs.num_proc * sum(field.nbytes for field in fields)
-        self._most = min(most, _CHUNK_BYTES // max(1, row_bytes) or 1)
-        self._columns = [np.empty((self._most, *lead, *f.shape), f.host_dtype) for f in fields]
-        self._inlets = [(c, c.shape[1:], c.dtype, f.name) for c, f in zip(self._columns, fields)]
-        self._signals = np.zeros((len(SIGNALS), self._most, *lead))
-        self._infos: list[Any] = []
-        self.count = 0
-
-    @property
-    def is_full(self) -> bool:
-        return self.count == self._most
-
-    def append(self, values: tuple[Any, ...], signals: tuple[Any, ...], info: Any) -> None:
-        schema, row, lead = self._schema, self.count, self._lead
-        if schema.defaults:
-            values = (*values[:2], with_defaults(schema.defaults, values[2], lead), *values[3:])
-        for (column, shape, dtype, name), value in zip(self._inlets, schema.flatten(values)):
-            if type(value) is np.ndarray and value.shape == shape and value.dtype == dtype:
-                column[row] = value
-            else:
-                copy_checked(name, column[row, ...], value)
-        for index, (name, value) in enumerate(zip(SIGNALS, signals)):
-            if value is None and name == "terminal":
-                self._signals[index, row] = 0
-                continue
-            signal = as_numpy(name, value)
-            if signal.shape != lead and signal.shape != (*lead, 1):
-                raise ValueError(f"{name} has shape {signal.shape}, expected {lead}")
-            self._signals[index, row] = signal if signal.shape == lead else signal[..., 0]
-        if self._needs_final_obs:
-            ended = np.count_nonzero(self._signals[1:3, row])
-            self._infos.append(_final_obs(info) if ended else None)
-        self.count += 1
-
-    def take(self) -> dict[str, Any]:
-        """The arguments of `extend`, as views that the next `append` overwrites."""
-        leaves, schema = (column[: self.count] for column in self._columns), self._schema
-        named = {nest.root: nest for nest in schema.nests} | {"next_obs": schema.obs}
-        rows: dict[str, Any] = {
-            n: nest.spec.unflatten([next(leaves) for _ in nest.fields]) for n, nest in named.items()
-        }
-        rows |= dict(zip(SIGNALS, self._signals[:, : self.count]), info=self._infos or None)
-        self._infos, self.count = [], 0
-        return rows
-
-
-def _final_obs(info: Any) -> dict[str, Any]:
-    """A copy of the part of `info` that a buffer reads."""
-    if not isinstance(info, Mapping | None):
-        raise ValueError(f"info must be the dict that the env returned, got {type(info).__name__}")
-    kept: Any = {key: info[key] for key in ("final_obs", "_final_obs") if info and key in info}
-    on_host: Any = optree.tree_map(lambda x: x.detach().cpu() if torch.is_tensor(x) else x, kept)
-    return copy.deepcopy(on_host)
