@@ -99,7 +99,7 @@ def _final_obs(info: Any) -> dict[str, Any]:
     return copy.deepcopy(on_host)
 
 
-def arguments_of(rows: Any) -> dict[str, Any]:
+def arguments_of(rows: Any) -> Any:
     """The arguments of `extend`, for what `Rows.take` gave."""
     leaves, nesting = optree.tree_flatten(rows["obs"], lambda leaf: isinstance(leaf, Packed))
     following = nesting.flatten_up_to(rows["next_obs"])

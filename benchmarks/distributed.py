@@ -1,0 +1,68 @@
+"""Replay on Ray beside TorchRL's and RLlib's, and the cost of each message."""
+
+import functools
+import sys
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import tyro
+
+from benchmarks.distributed_estimate import print_estimate
+from benchmarks.turns import print_head, print_row, take_turns
+from benchmarks.worker import Worker
+from benchmarks.workloads import Workload
+
+BATCH_SIZES = {Workload(50_000, 8): 256, Workload(4000, 4, "pixels"): 32}
+
+
+def _rates(
+    workers: dict[str, Worker], operation: str, workload: Workload, rounds: int
+) -> dict[str, float]:
+    """Each contestant's transitions a second in its fastest configuration."""
+    sizes = (BATCH_SIZES[workload],) if operation == "sample" else ()
+    timers = {
+        (name, configuration): functools.partial(worker.time, configuration)
+        for name, worker in workers.items()
+        for configuration in worker.prepare(operation, workload, sizes)
+    }
+    rates = dict.fromkeys(workers, 0.0)
+    for (name, configuration), seconds in take_turns(timers, rounds).items():
+        rates[name] = max(rates[name], int(configuration.split()[-1]) / seconds)
+    return rates
+
+
+def main(
+    peers: tuple[str, ...] = ("torchrl", "rllib"),
+    python: Path = Path(".venv-torchrl/bin/python"),
+    rounds: int = 5,
+    estimate: bool = True,
+) -> None:
+    """Print prioritized transitions a second, for one writer, one shard and one learner.
+
+    Args:
+        peers: The libraries to run beside relive.
+        python: The interpreter of an environment that has torchrl and ray[rllib].
+        rounds: The turns that each configuration gets.
+        estimate: Also measure single messages, and work out 256 actors and 16 shards.
+    """
+    if peers and not python.exists():
+        sys.exit(f"{python} does not exist; docs/distributed.md says how to install the peers")
+    pythons = {"relive": sys.executable} | dict.fromkeys(peers, str(python.absolute()))
+    with ExitStack() as stack:
+        workers = {
+            name: stack.enter_context(closing(Worker(f"ray_{name}", path)))
+            for name, path in pythons.items()
+        }
+        print_head("workload", "operation", *workers, "ratio")
+        for workload in BATCH_SIZES:
+            for operation in "insert", "sample":
+                rates = _rates(workers, operation, workload, rounds)
+                fastest = max((rates[peer] for peer in peers), default=None)
+                ratio = f"**{rates['relive'] / fastest:.1f}x**" if fastest else ""
+                print_row(workload, operation, *(f"{r:,.0f}" for r in rates.values()), ratio)
+    if estimate:
+        print_estimate(BATCH_SIZES)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
