@@ -78,12 +78,11 @@ class Fleet:
     """
 
     def __init__(self, settings: Any, policy: Policy, buffer: ShardedBuffer, seed: int) -> None:
-        remote: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=_RETRIES)(Actor)
+        remote: Any = ray.remote(max_restarts=-1, max_task_retries=_RETRIES)(Actor)
         on_cpu = dataclasses.replace(settings, device="cpu", compile=False)
         spec = gym.registry.get(settings.env)
         self._actors = [
-            remote.options(scheduling_strategy=place).remote(on_cpu, spec, seed)
-            for place in spread(settings.actors)
+            remote.options(**place).remote(on_cpu, spec, seed) for place in spread(settings.actors)
         ]
         self._writers = [buffer.writer(index) for index in range(settings.actors)]
         self._policy = policy

@@ -98,11 +98,11 @@ class ShardedBuffer:
         if not ray.is_initialized():  # or Ray would start a cluster that listens on the network
             raise ValueError("connect to Ray first, with storages.distributed.connect or ray.init")
 
-        shard_class: Any = ray.remote(num_cpus=0, max_restarts=-1)(Shard)
+        shard_class: Any = ray.remote(max_restarts=-1)(Shard)
         room = rate_limit.room(0, 0) / writers if rate_limit else math.inf
         self._links = []
         for index, place in enumerate(spread(shards)):
-            remote = shard_class.options(**{"scheduling_strategy": place, **(ray_options or {})})
+            remote = shard_class.options(**place | dict(ray_options or {}))
             lanes = range(index, writers, shards)
             arguments = self._recipe, lanes, self._folder, checkpoint_seconds, room * len(lanes)
             self._links.append(Link(index, remote.remote(*arguments), len(lanes)))

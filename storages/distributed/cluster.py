@@ -129,10 +129,14 @@ def _check_reachable(address: str) -> None:
         raise ConnectionError(f"no Ray answers at {address}: {error}") from None
 
 
-def spread(count: int) -> list[Any]:
-    """Places for actors, on the nodes in turn. "SPREAD" ignores actors that reserve nothing."""
+def spread(count: int) -> list[dict[str, Any]]:
+    """Ray's options for actors that go on the nodes in turn, and wait for no free CPU."""
     nodes = sorted(one["NodeID"] for one in ray.nodes() if one["Alive"])
-    return [NodeAffinitySchedulingStrategy(nodes[i % len(nodes)], soft=True) for i in range(count)]
+    places = (
+        NodeAffinitySchedulingStrategy(nodes[i % len(nodes)], soft=True) for i in range(count)
+    )
+    # Ray would put an actor that reserves nothing at all on a random node.
+    return [{"num_cpus": 0, "memory": 1 << 20, "scheduling_strategy": place} for place in places]
 
 
 def result(reply: Any, timeout: float | None = None) -> Any:
