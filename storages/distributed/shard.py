@@ -41,6 +41,7 @@ class Shard:
         checkpoint_seconds: float,
         allowance: float,
     ) -> None:
+        _keep_freed_memory()
         self._recipe, self._indices, self._folder = recipe, indices, folder
         self._checkpoint_seconds, self._allowance = checkpoint_seconds, allowance
         self._life, self._inserted = 1 + secrets.randbits(62), 0
@@ -147,3 +148,11 @@ def _rounded_up(count: int) -> int:
     """At most an eighth more. A buffer keeps its scratch memory for only a few batch sizes."""
     unit = 1 << max(0, count.bit_length() - 4)
     return count + -count % unit
+
+
+def _keep_freed_memory() -> None:
+    """glibc keeps freed blocks up to the largest that it has seen freed, within 32 MiB.
+
+    It would otherwise hand each message's scratch memory back, and fault it in for the next.
+    """
+    np.empty(31 << 20, np.uint8)
