@@ -121,7 +121,7 @@ def sb3() -> None:
             "uniform": kind("MlpPolicy", env_id, **ours),
             "PER": kind("MlpPolicy", env_id, **ours, replay_buffer_kwargs={"alpha": 0.6}),
         }
-        stock, *times = take_turns({n: timer(m, steps) for n, m in models.items()}, 41).values()
+        stock, *times = take_turns({n: timer(m, steps) for n, m in models.items()}, 101).values()
         print_row(
             f"{name}, {env_id}", f"{steps / stock:,.0f}", *(f"{stock / t:.1%}" for t in times)
         )

@@ -127,12 +127,13 @@ def scatter(
     start: int,
     stop: int,
 ) -> None:
-    for i in range(start, stop):
-        for m in range(len(moves)):
-            r, in_record, nbytes, in_block, stride = moves[m]
-            if refs[r, i] != NOWHERE:
-                source = address(block, in_block + i * stride)
-                copy_bytes(_record(table, side, refs[r, i]) + in_record, source, nbytes)
+    for m in range(len(moves)):
+        r, in_record, nbytes, in_block, stride = moves[m]
+        source = address(block, in_block + start * stride)
+        for ref in refs[r, start:stop]:
+            if ref != NOWHERE:
+                copy_bytes(_record(table, side, ref) + in_record, source, nbytes)
+            source += stride
 
 
 @kernel

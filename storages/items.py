@@ -44,8 +44,9 @@ class Items:
 
     def ids(self) -> np.ndarray:
         """Every item's id, oldest first."""
-        ids = np.arange(self._cursor.start, self._cursor.end)
-        return ids[self.contains(ids)]
+        cursor = self._cursor
+        in_order = np.roll(self.by_slot(), -cursor.start)[: cursor.end - cursor.start]
+        return cursor.start + np.flatnonzero(in_order)
 
     def window_start(self, ck: int) -> int:
         """An id from which on there are exactly `ck` items."""
@@ -70,13 +71,17 @@ def apply_changes(
     bits: np.ndarray, counts: np.ndarray, changes: np.ndarray, scratch: np.ndarray
 ) -> None:
     """Apply, in order, `slot` for each new item and `~slot` for each that is gone."""
-    for i in range(len(changes)):
-        slot = max(changes[i], ~changes[i])
+    count, previous = 0, -1
+    for change in changes:
+        slot = max(change, ~change)
         word, bit = slot >> 6, 1 << (slot & 63)
-        bits[word] = bits[word] | bit if changes[i] >= 0 else bits[word] & ~bit
-        scratch[i] = first_leaf(counts) + word
-        counts[scratch[i]] = count_ones(bits[word])
-    refresh(counts, scratch, len(changes))
+        bits[word] = bits[word] | bit if change >= 0 else bits[word] & ~bit
+        if word != previous:
+            scratch[count] = first_leaf(counts) + word
+            count, previous = count + 1, word
+    for leaf in scratch[:count]:
+        counts[leaf] = count_ones(bits[leaf - first_leaf(counts)])
+    refresh(counts, scratch, count)
 
 
 @inline

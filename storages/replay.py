@@ -52,8 +52,7 @@ class ReplayBuffer(StepBuffer):
     def item_ids(self) -> torch.Tensor:
         """The ids of all that can be drawn, oldest first, in O(N)."""
         with self._lock:
-            ids = np.arange(self._steps.cursor.start, self._steps.cursor.end)
-            return torch.from_numpy(ids[self._steps.items.contains(ids)])
+            return torch.from_numpy(self._steps.items.ids())
 
     def window(self, k: int, num_batches: int) -> int:
         """How many of the newest items batch k of `num_batches` would be drawn from now."""

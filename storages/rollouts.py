@@ -41,6 +41,8 @@ class RolloutBuffer(StepBuffer):
             )
         self._settings["gae_lambda"] = checks.number("gae_lambda", gae_lambda, 0, 1)
         self._estimates = np.zeros((self.size, self.num_proc, 4), np.float32)
+        self._values = self._per_env(self._estimates[..., _VALUE])
+        self._log_probs = self._per_env(self._estimates[..., _LOG_PROB])
         self._added_before, self._has_advantages = 0, False
         self._readers: dict[int, RolloutReader] = {}
 
@@ -88,7 +90,7 @@ class RolloutBuffer(StepBuffer):
             ids, estimates = self._steps.cursor.ids(slice(None)), self._estimates[: self.num_rows]
             if not ids.size:
                 raise ValueError("the rollout is empty")
-            cells = self._steps.cells[ids % self._steps.cursor.slots]
+            cells = self._steps.cells.take(ids % self._steps.cursor.slots)
             next_values = np.roll(estimates[..., _VALUE], -1, 0)
             copy_signal("last_values", self._per_env(next_values[-1]), last_values)
             unknown = self._lacks_next_value(cells)
@@ -147,9 +149,9 @@ class RolloutBuffer(StepBuffer):
         row = self._steps.cursor.num_rows
         if row + (1 if num_rows is None else num_rows) > self.size:
             raise ValueError(f"the rollout is full at {self.size} rows; call reset() first")
-        rows = self._estimates[row if num_rows is None else slice(row, row + num_rows)]
-        copy_signal("value", self._per_env(rows[..., _VALUE]), value)
-        copy_signal("log_prob", self._per_env(rows[..., _LOG_PROB]), log_prob)
+        rows = (row if num_rows is None else slice(row, row + num_rows), ...)
+        copy_signal("value", self._values[rows], value)
+        copy_signal("log_prob", self._log_probs[rows], log_prob)
 
     def _lacks_next_value(self, cells: np.ndarray) -> np.ndarray:
         """The steps that bootstrap from another observation than the next row's."""

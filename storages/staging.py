@@ -179,12 +179,13 @@ class Staging:
 
 def copy_signal(name: str, target: np.ndarray, value: Any) -> None:
     """Copy one number for each cell, which may come with a last axis of 1."""
-    if not target.ndim and type(value) in (bool, float, np.bool_, np.float64):
+    shape = target.shape
+    if not shape and type(value) in (bool, float, np.bool_, np.float64):
         target[...] = value
         return
     signal = as_numpy(name, value)
-    if signal.shape != target.shape:
-        if signal.shape != (*target.shape, 1):
-            raise ValueError(f"{name} has shape {signal.shape}, expected {target.shape}")
+    if signal.shape != shape:
+        if signal.shape != (*shape, 1):
+            raise ValueError(f"{name} has shape {signal.shape}, expected {shape}")
         signal = signal[..., 0]
     target[...] = signal

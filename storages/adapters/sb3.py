@@ -1,5 +1,6 @@
 """PER, ERE and n-step returns for Stable-Baselines3's off-policy algorithms, unmodified."""
 
+import dataclasses
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,7 @@ from gymnasium import spaces
 from stable_baselines3.common import buffers
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from torch.utils import _pytree as pytree
 
 from storages.adapters.weighted_loss import UnweightedLossError, Weighting
 from storages.batch import Batch
@@ -75,7 +77,7 @@ class SB3Buffer(buffers.ReplayBuffer):
             (batch, weighting, is_training), self._pending = self._pending, None
             if weighting.errors:
                 errors = weighting.errors
-                mean = errors[0] if len(errors) == 1 else torch.stack(errors).mean(0)
+                mean = errors[0] if len(errors) == 1 else torch.stack(errors).abs().mean(0)
                 self._buffer.update_priorities(batch.idxs, mean)
             elif is_training:
                 raise UnweightedLossError("the rewards of its last batch reached no loss")
@@ -131,15 +133,24 @@ class SB3Buffer(buffers.ReplayBuffer):
             batch = self._start_round(batch_size)
         self._drawn += 1
 
-        rewards = batch.reward if env is None else self._normalized_rewards(batch, env)
-        columns = [rewards, batch.terminated.float(), batch.discount]
-        rewards, dones, discounts = (column.unsqueeze(1).to(self.device) for column in columns)
+        if env is not None:
+            batch.reward = self._normalized_rewards(batch, env)
+            batch.obs, batch.next_obs = (
+                _normalized(batch.obs, env),
+                _normalized(batch.next_obs, env),
+            )
+        if self.device != buffer.device:  # loading assigns the device
+            batch = dataclasses.replace(pytree.tree_map(self._on_device, batch), idxs=batch.idxs)
+        rewards, dones = batch.reward.unsqueeze_(1), batch.terminated.float().unsqueeze_(1)
         if getattr(buffer, "alpha", 0):
-            weighting = Weighting(batch.per_weights.unsqueeze(1).to(self.device))
+            weighting = Weighting(batch.per_weights.unsqueeze_(1))
             rewards, self._pending = weighting.mark(rewards), (batch, weighting, self._is_training)
         kind: Any = DictReplayBufferSamples if isinstance(batch.obs, dict) else ReplayBufferSamples
-        obs, next_obs = self._observations(batch.obs, env), self._observations(batch.next_obs, env)
-        return kind(obs, batch.action.to(self.device), next_obs, dones, rewards, discounts)
+        obs, next_obs = _as_columns(batch.obs), _as_columns(batch.next_obs)
+        return kind(obs, batch.action, next_obs, dones, rewards, batch.discount.unsqueeze_(1))
+
+    def _on_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device)
 
     def _start_round(self, batch_size: int) -> Batch:
         """ERE needs the round's length, which `train` knows. Other callers repeat their last."""
@@ -163,18 +174,20 @@ class SB3Buffer(buffers.ReplayBuffer):
         discounts = self._buffer.gamma**ahead * (ahead < batch.n_step.numpy(force=True)[:, None])
         return torch.from_numpy((env.normalize_reward(rewards) * discounts).sum(1, np.float32))
 
-    def _observations(self, obs: Any, env: Any) -> Any:
-        if isinstance(obs, dict):
-            if env is not None:
-                obs = env.normalize_obs({key: leaf.numpy(force=True) for key, leaf in obs.items()})
-            return {key: self._observations(leaf, None) for key, leaf in obs.items()}
-        if env is not None:
-            obs = env.normalize_obs(obs.numpy(force=True))
-        obs = torch.as_tensor(obs, device=self.device)
-        return obs if obs.ndim > 1 else obs.unsqueeze(1)  # as SB3 keeps a Discrete
+
+def _normalized(obs: Any, env: Any) -> Any:
+    arrays = pytree.tree_map(torch.Tensor.numpy, obs)
+    return pytree.tree_map(torch.from_numpy, env.normalize_obs(arrays))
 
 
-def _calling_model() -> dict[str, Any]:
+def _as_columns(obs: Any) -> Any:
+    """SB3 keeps a Discrete observation as `[B, 1]`."""
+    if isinstance(obs, dict):
+        return {key: _as_columns(leaf) for key, leaf in obs.items()}
+    return obs if obs.ndim > 1 else obs.unsqueeze_(1)
+
+
+def _calling_model() -> Any:
     """The locals of the model's method that led to this call, or nothing.
 
     SB3 tells a custom buffer neither its discount nor its number of gradient steps.
@@ -184,5 +197,5 @@ def _calling_model() -> dict[str, Any]:
         frame = frame and frame.f_back
         is_ours = frame and frame.f_code.co_name in ("train", "_setup_model")
         if frame and is_ours and isinstance(frame.f_locals.get("self"), OffPolicyAlgorithm):
-            return dict(frame.f_locals)
+            return frame.f_locals
     return {}

@@ -34,7 +34,7 @@ class Weighting:
 
     def __init__(self, weights: torch.Tensor) -> None:
         self.weights = weights
-        self.errors: list[torch.Tensor] = []  # one for each critic
+        self.errors: list[torch.Tensor] = []  # signed, one for each critic
 
     def mark(self, tensor: torch.Tensor) -> torch.Tensor:
         """`tensor`, such that losses against anything made from it are weighted."""
@@ -47,7 +47,7 @@ class Weighting:
         if options["reduction"] != "mean" or {t.shape for t in pair} != {self.weights.shape}:
             shapes = [tuple(tensor.shape) for tensor in pair]
             raise UnweightedLossError(f"it takes the {options['reduction']} over {shapes}")
-        self.errors.append((pair[0].detach() - pair[1].detach()).abs_())
+        self.errors.append(pair[0].data - pair[1].data)
         return (function(*pair, **options | {"reduction": "none"}) * self.weights).mean()
 
 
