@@ -31,6 +31,7 @@ SUITES = {
     "core": _rows(_ONE, _ALL, 256) + _rows(_EIGHT, _ALL, 64),
     "sequences": [
         *_rows(_EIGHT, _SEQUENCES, 64, 120),
+        *_rows(_ONE, _SEQUENCES, 64, 120),
         *_rows(_EIGHT, _SEQUENCES, 32, 16),
         *_rows(Workload(10_000_000, 8), _SEQUENCES, 64, 120),
     ],

@@ -8,10 +8,11 @@ import json
 import os
 import secrets
 import struct
+import threading
 import tokenize
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -46,17 +47,42 @@ def replacing(path: FilePath) -> Iterator[IO[bytes]]:
         leftover.unlink(missing_ok=True)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
-        with partial.open("x+b") as file:
+        with partial.open("x+b") as file, _syncing(file):
             yield file
-            file.flush()
-            os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    sync_folder(path.parent)
+    _sync_folder(path.parent)
 
 
-def sync_folder(folder: Path) -> None:
+@contextmanager
+def _syncing(file: IO[bytes]) -> Iterator[None]:
+    """Keep the disk writing while the block computes checksums, and wait for it at the end."""
+    done, errors = threading.Event(), []
+
+    def sync_until_done() -> None:
+        try:
+            while not done.wait(0.05):
+                os.fsync(file.fileno())
+        except OSError as error:  # the system reports a failed write only once
+            errors.append(error)
+
+    syncer = threading.Thread(target=sync_until_done)
+    with suppress(RuntimeError):  # no thread starts while Python exits, but saving must work
+        syncer.start()
+    try:
+        yield
+    finally:
+        done.set()
+        if syncer.ident:
+            syncer.join()
+    if errors:
+        raise errors[0]
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def _sync_folder(folder: Path) -> None:
     """Make the names in a folder survive a power cut. Windows cannot open a folder."""
     if os.name == "posix":
         descriptor = os.open(folder, os.O_RDONLY)

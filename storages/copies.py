@@ -28,8 +28,8 @@ from storages.lowlevel import (
 
 NOWHERE = ~0
 
-_TILE_BYTES = 8192
-_LOOK_AHEAD = 32  # items whose records are loading while one is copied
+_TILE_BYTES = 768
+_LOOK_AHEAD = 12  # items whose records are loading while one is copied
 
 
 class Move(NamedTuple):
@@ -77,6 +77,11 @@ def _gather_range(
     start: int,
     stop: int,
 ) -> None:
+    for m in range(len(moves)):
+        r, in_record, nbytes, _, _ = moves[m]
+        for ref in refs[r, start : min(start + _LOOK_AHEAD, stop)]:
+            prefetch_bytes(_record(table, side, ref) + in_record, nbytes)
+
     # A tile is small enough that a frame shared by obs and next_obs comes from memory once.
     tile = max(1, _TILE_BYTES // (table.shape[1] + 1))
     for first in range(start, stop, tile):
@@ -85,8 +90,8 @@ def _gather_range(
             target = address(block, in_block + first * stride)
             row = refs[r, first:stop]
             for i in range(min(tile, len(row))):
-                coming = row[min(i + _LOOK_AHEAD, len(row) - 1)]
-                prefetch_bytes(_record(table, side, coming) + in_record, nbytes)
+                if i + _LOOK_AHEAD < len(row):
+                    prefetch_bytes(_record(table, side, row[i + _LOOK_AHEAD]) + in_record, nbytes)
                 if row[i] == NOWHERE:
                     zero_bytes(target, nbytes)
                 else:

@@ -57,8 +57,8 @@ class Items:
 
     def draw(self, ck: int, source: RandomSource, ids: np.ndarray) -> None:
         """Fill `ids` uniformly from the `ck` newest items."""
-        cursor, start = self._cursor, self.window_start(ck)
-        _draw(self.bits, self.counts, cursor.slots, start, cursor.end, ck, source, ids)
+        cursor = self._cursor
+        _draw(self.bits, self.counts, cursor.slots, cursor.start, cursor.end, ck, source, ids)
 
 
 @inline
@@ -129,8 +129,11 @@ def _draw(
 ) -> None:
     # Try a random cell of the window, which is O(1) and usually an item. If it is a hole, pick an
     # item by rank. Both are uniform over the items, so their mixture is too.
-    width, head = end - start, end % slots
+    head = end % slots
     head_rank = _rank(bits, counts, head)
+    if ck < counts[ROOT]:
+        start = id_in_slot(_select(bits, counts, head_rank - ck), slots, end, head)
+    width = end - start
     for i in range(len(ids)):
         slot = head - 1 - int(next_random(source) * width)
         slot += slots if slot < 0 else 0
