@@ -42,7 +42,7 @@ def _save_for_ever(path: Path, saved: Any) -> None:
 def kill_while_saving(folder: Path, kills: int) -> Kills:
     """SIGKILL a saving child at random moments, and count the times that the file was whole."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.durability"])
+    context.set_forkserver_preload(["storages"])
     path, moments = folder / "buffer.relive", random.Random(0)
     whole = in_mid_save = most_leftovers = 0
     for _ in range(kills):
