@@ -36,7 +36,7 @@ class Priorities:
         sum_tree.rebuild(self.tree)
 
     def follow(self, changes: np.ndarray, count: int, mass: float) -> None:
-        """Give new items `mass`, and clear those that are gone. Uses `changes` as scratch."""
+        """Give new items `mass`, and clear those gone. The second half of `changes` is scratch."""
         _follow(self.tree, changes, count, mass)
 
     def update(self, ids: np.ndarray, errors: np.ndarray, epsilon: float, alpha: float) -> float:
@@ -73,11 +73,11 @@ class Priorities:
 
 @kernel
 def _follow(tree: np.ndarray, changes: np.ndarray, count: int, mass: float) -> None:
+    nodes = changes[len(changes) // 2 :]
     for i in range(count):
-        node = first_leaf(tree) + max(changes[i], ~changes[i])
-        tree[node] = mass if changes[i] >= 0 else 0.0
-        changes[i] = node
-    refresh(tree, changes, count)
+        nodes[i] = first_leaf(tree) + max(changes[i], ~changes[i])
+        tree[nodes[i]] = mass if changes[i] >= 0 else 0.0
+    refresh(tree, nodes, count)
 
 
 @kernel

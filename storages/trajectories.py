@@ -1,6 +1,7 @@
 """The stored steps of one buffer: their index, their payload, and the write that joins the two."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -116,22 +117,21 @@ class Trajectories:
         self.payload = payload
         if num_rows is None:
             self._commit(payload, staged, 0, num_proc, listener)
-            self._latest, self._spare = staged, latest
             return
         for start in range(0, len(staged.marks), self._chunk):
             stop = min(start + self._chunk, len(staged.marks))
             self._commit(payload, staged, start, stop, listener)
-        for kept, new in zip(latest.next_obs, staged.next_obs):
-            kept[...] = new[-num_proc:]
 
     def cut(self, listener: Listener | None) -> None:
         """End every open trajectory, and forget pending resets."""
+
+        def finish(count: int) -> None:
+            if listener:
+                listener(self._changes, count)
+
         items, end = self.items, self.cursor.end
-        count = timeline.cut(
-            self.geometry, end, self.tails, items.bits, items.counts, self._changes
-        )
-        if listener:
-            listener(self._changes, count)
+        arguments = self.geometry, end, self.tails, items.bits, items.counts, self._changes
+        _uninterrupted(timeline.cut, arguments, finish, ())
 
     def holds_step(self, ids: np.ndarray) -> np.ndarray:
         """Whether each id is a step that is still stored."""
@@ -151,34 +151,46 @@ class Trajectories:
     def _commit(
         self, payload: Payload, staged: Staging, start: int, stop: int, listener: Listener | None
     ) -> None:
-        states = payload.states
-        count, added, evicted, ended, returns = timeline.commit(
-            self.geometry,
-            self.cursor.end,
-            self.cells,
-            self.tails,
-            self.items.bits,
-            self.items.counts,
-            payload.first_obs.free,
-            states.free if payload.has_states else _NO_STATES,
-            staged.signals,
-            staged.roles,
-            start,
-            stop,
-            staged.refs,
-            self._changes,
-        )
+        end, items = self.cursor.end, self.items
+        free_states = payload.states.free if payload.has_states else _NO_STATES
+        arguments = (
+            self.geometry, end, self.cells, self.tails, items.bits, items.counts,
+            payload.first_obs.free, free_states, staged.signals, staged.roles, start, stop,
+            staged.refs, self._changes,
+        )  # fmt: skip
+        context = payload, staged, start, stop, listener, end
+        _uninterrupted(timeline.commit, arguments, self._finish_commit, context)
+
+    def _finish_commit(
+        self,
+        outcome: tuple[int, int, int, int, float],
+        payload: Payload,
+        staged: Staging,
+        start: int,
+        stop: int,
+        listener: Listener | None,
+        end: int,
+    ) -> None:
+        if self.cursor.end != end:
+            return
+        count, added, evicted, ended, returns = outcome
         scatter, block, refs = self._memory.scatter, staged.block, staged.refs
         scatter(block, payload.records, payload.first_obs.table, refs, staged.moves, start, stop)
         if payload.has_states:
-            scatter(block, states.table, states.table, refs, staged.state_moves, start, stop)
+            states = payload.states.table
+            scatter(block, states, states, refs, staged.state_moves, start, stop)
+        if listener:
+            listener(self._changes, count)
+        if staged is not self._spare:
+            for kept, new in zip(self._spare.next_obs, staged.next_obs):
+                kept[...] = new[stop - self.envs.num_proc : stop]
+        # No call follows this one, so no signal can come between these lines.
         self.cursor.advance(stop - start)
+        self._latest, self._spare = self._spare, self._latest
         self.num_added += added
         self.num_steps += added - evicted
         self.num_ended += ended
         self.ended_returns += returns
-        if listener:
-            listener(self._changes, count)
 
     def arrays(self) -> dict[str, Any]:
         """Views of all that is stored, by their names in a saved file."""
@@ -220,3 +232,23 @@ class Trajectories:
         for name, array in self.arrays().items():
             if name not in index:
                 archive.read_into(name, array)
+
+
+def _uninterrupted(
+    kernel: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    finish: Callable[..., None],
+    context: tuple[Any, ...],
+) -> None:
+    """Call `finish(kernel(*arguments), *context)`, and finish once more if Ctrl-C comes between.
+
+    Otherwise an index without its payload would be left, and perhaps saved.
+    """
+    results: list[Any] = []
+    try:
+        results.extend(starmap(kernel, (arguments,)))  # keeps the result before a signal is handled
+        finish(results[0], *context)
+    except BaseException:
+        if results:
+            finish(results[0], *context)
+        raise

@@ -1,6 +1,8 @@
+import contextlib
 import copy
 import json
 import pickle
+import sys
 import tracemalloc
 import zipfile
 from collections import namedtuple
@@ -189,6 +191,41 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         count_up(make(), 5).save(tmp_path / "a")
     assert len(storages.load(tmp_path / "a")) == 3 and len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.mark.parametrize("call", ["add", "extend", "cut"])
+def test_ctrl_c_at_any_call_leaves_a_buffer_that_saves_and_goes_on(call):
+    def fresh():
+        world = World(np.random.default_rng(0), 2, "next_step", 1, 0.1)
+        buffer = make(PERBuffer, 12, 2, "next_step", sequences=Sequences(2, 1, 1))
+        world.feed(buffer, rows=9)
+        return buffer, world
+
+    def act(buffer, world):
+        buffer.cut() if call == "cut" else world.feed(buffer, rows=2 if call == "extend" else None)
+
+    def interrupt(frame, event, _):  # Python handles signals at these two events
+        inside = frame.f_code.co_filename.endswith(("trajectories.py", "ring.py", "priorities.py"))
+        if inside and event in ("call", "c_return") and next(events) == moment:
+            raise KeyboardInterrupt
+
+    before, after = fresh(), fresh()
+    act(*after)
+    outcomes = {}
+    for moment in range(40):  # noqa: B007
+        (buffer, world), events = fresh(), iter(range(10**6))
+        sys.setprofile(interrupt)
+        with contextlib.suppress(KeyboardInterrupt):
+            act(buffer, world)
+        sys.setprofile(None)
+        is_after = torch.equal(buffer.item_ids(), after[0].item_ids())
+        outcomes[is_after] = expected, its_world = copy.deepcopy(after if is_after else before)
+        buffer = copy.deepcopy(buffer)
+        if call != "cut":
+            copy.deepcopy(its_world).feed(buffer)
+            its_world.feed(expected)
+        assert_same(buffer.sample(20), expected.sample(20))
+    assert len(outcomes) == 2
 
 
 def test_a_kill_in_mid_save_leaves_a_whole_file(tmp_path):
