@@ -9,6 +9,7 @@ import optree
 from storages.fields import Declaration, Field
 
 GROUPS = ("obs", "action", "extras", "state")
+NO_STATE = ()
 
 
 def _is_leaf(value: Any) -> bool:
@@ -120,6 +121,7 @@ class Schema:
         self.fields = [field for nest in nests for field in nest.fields]
         self.fields += [Field(f"next_{f.name}", f.dtype, f.shape) for f in self.obs.fields]
         self.defaults = _defaults(declared)
+        self._is_flat = [field.name for field in self.fields] == ["obs", "action", "next_obs"]
         self._spec = optree.treespec_tuple(
             [nest.spec for nest in [*nests, self.obs]], none_is_leaf=True
         )
@@ -145,6 +147,9 @@ class Schema:
 
     def flatten(self, values: Any) -> list[Any]:
         """The leaves of `(obs, action, extras, state, next_obs)`."""
+        obs, action, extras, state, next_obs = values
+        if self._is_flat and type(extras) is dict and not extras and state is NO_STATE:
+            return [obs, action, next_obs]
         try:
             return self._spec.flatten_up_to(values)
         except ValueError:  # go by name, which also says what is wrong

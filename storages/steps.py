@@ -17,7 +17,7 @@ from storages.frames import stack_depths
 from storages.readers import TransitionReader
 from storages.ring import last_occurrences
 from storages.saving import Saveable
-from storages.schema import named_leaves, qualify
+from storages.schema import NO_STATE, named_leaves, qualify
 from storages.sequences import Sequences
 from storages.trajectories import Listener, Trajectories
 
@@ -286,7 +286,7 @@ class StepBuffer(Saveable):
         if terminal is not None:
             signals.append(terminal)
         if state is None or self._sequences is None:
-            state = ()
+            state = NO_STATE
         values = obs, action, {} if extras is None else extras, state, next_obs
         with self._lock:
             self._steps.write(num_rows, values, signals, infos, self._listener(), valid)

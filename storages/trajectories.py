@@ -124,14 +124,17 @@ class Trajectories:
 
     def cut(self, listener: Listener | None) -> None:
         """End every open trajectory, and forget pending resets."""
-
-        def finish(count: int) -> None:
-            if listener:
-                listener(self._changes, count)
-
         items, end = self.items, self.cursor.end
         arguments = self.geometry, end, self.tails, items.bits, items.counts, self._changes
-        _uninterrupted(timeline.cut, arguments, finish, ())
+        counts: list[int] = []
+        try:
+            counts.extend(starmap(timeline.cut, (arguments,)))  # as in `_commit`
+            if listener:
+                listener(self._changes, counts[0])
+        except BaseException:
+            if listener and counts:
+                listener(self._changes, counts[0])
+            raise
 
     def holds_step(self, ids: np.ndarray) -> np.ndarray:
         """Whether each id is a step that is still stored."""
@@ -158,8 +161,16 @@ class Trajectories:
             payload.first_obs.free, free_states, staged.signals, staged.roles, start, stop,
             staged.refs, self._changes,
         )  # fmt: skip
-        context = payload, staged, start, stop, listener, end
-        _uninterrupted(timeline.commit, arguments, self._finish_commit, context)
+        # Ctrl-C must not leave an index without its payload. `extend` keeps the kernel's result
+        # before Python can handle a signal, and finishing twice does no harm.
+        outcomes: list[Any] = []
+        try:
+            outcomes.extend(starmap(timeline.commit, (arguments,)))
+            self._finish_commit(outcomes[0], payload, staged, start, stop, listener, end)
+        except BaseException:
+            if outcomes:
+                self._finish_commit(outcomes[0], payload, staged, start, stop, listener, end)
+            raise
 
     def _finish_commit(
         self,
@@ -232,23 +243,3 @@ class Trajectories:
         for name, array in self.arrays().items():
             if name not in index:
                 archive.read_into(name, array)
-
-
-def _uninterrupted(
-    kernel: Callable[..., Any],
-    arguments: tuple[Any, ...],
-    finish: Callable[..., None],
-    context: tuple[Any, ...],
-) -> None:
-    """Call `finish(kernel(*arguments), *context)`, and finish once more if Ctrl-C comes between.
-
-    Otherwise an index without its payload would be left, and perhaps saved.
-    """
-    results: list[Any] = []
-    try:
-        results.extend(starmap(kernel, (arguments,)))  # keeps the result before a signal is handled
-        finish(results[0], *context)
-    except BaseException:
-        if results:
-            finish(results[0], *context)
-        raise
