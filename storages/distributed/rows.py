@@ -9,9 +9,10 @@ import optree
 import torch
 
 from storages.distributed.packing import Packed, pack, unpack
-from storages.fields import as_numpy, copy_checked, declare, wrap
+from storages.fields import copy_checked, declare, wrap
 from storages.frames import stack_depths
 from storages.schema import Schema, qualify, with_defaults
+from storages.staging import copy_signal
 from storages.timeline import SIGNALS
 
 NO_ROWS = dict.fromkeys(("obs", "action", "next_obs", *SIGNALS), np.zeros(0))
@@ -35,7 +36,7 @@ class Rows:
         self._columns = [np.empty((self._most, *lead, *f.shape), f.host_dtype) for f in fields]
         self._inlets = [(c, c.shape[1:], c.dtype, f.name) for c, f in zip(self._columns, fields)]
         self._signals = np.zeros((len(SIGNALS), self._most, *lead))
-        self._signal_rows = [list(rows.reshape(self._most, -1)) for rows in self._signals]
+        self._signal_rows = [[rows[r, ...] for r in range(self._most)] for rows in self._signals]
         self._num_proc, depths = envs.num_proc, stack_depths(options.get("frame_stack", 1))
         self._packed = {
             index: depth
@@ -64,10 +65,8 @@ class Rows:
                 targets[row][...] = value
             elif value is None and name == "terminal":
                 targets[row].fill(0)
-            elif (signal := as_numpy(name, value)).shape in (lead, (*lead, 1)):
-                targets[row][...] = signal.reshape(-1)
             else:
-                raise ValueError(f"{name} has shape {signal.shape}, expected {lead}")
+                copy_signal(name, targets[row], value)
         if self._needs_final_obs:
             ended = np.count_nonzero(self._signals[1:3, row])
             self._infos.append(_final_obs(info) if ended else None)
