@@ -53,6 +53,18 @@ def test_the_three_ways_of_storing_agree(tmp_path):
     assert list(whole.get_all_data(fields=["x"])) == ["x"]
 
 
+def test_episodes_can_be_opened_and_ended_without_a_block(tmp_path):
+    buffer = opened(tmp_path)
+    buffer.store_meta_batch(task=[4, 5])
+    for t in range(3):
+        buffer.store_batch(x=[t, -t])
+    assert (buffer.timestep_index, len(buffer)) == (3, 0)
+    buffer.advance_episode(batch_size=2)
+    data = buffer.get_all_data()
+    assert (data["x"].tolist(), data["task"].tolist()) == ([[0, 1, 2], [0, -1, -2]], [4, 5])
+    assert buffer.timestep_index == 0
+
+
 def test_a_circular_buffer_replaces_the_oldest_and_leaves_no_trace_of_it(tmp_path):
     buffer = opened(tmp_path, 2, circular=True)
     for e, length in enumerate([4, 4, 1]):
