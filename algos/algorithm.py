@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from algos.adam import Adam
 from algos.lessons import Lesson, SequenceLesson
 from algos.networks import Policy
 from storages import Batch, SequenceBatch, Sequences
@@ -26,7 +27,7 @@ class Algorithm(nn.Module):
         self.sequences = None
         if settings.recurrent:
             self.sequences = Sequences(settings.sequence_length, settings.burn_in, settings.overlap)
-        self.optimizers: list[torch.optim.Optimizer] = []
+        self.optimizers: list[Adam] = []
         self.num_updates = 0
 
     def update(self, batch: Batch | SequenceBatch) -> dict[str, Tensor]:
@@ -37,7 +38,7 @@ class Algorithm(nn.Module):
             lesson = Lesson(batch)
         self.num_updates += 1
         loss, errors = self.learn(lesson)
-        return {"loss": loss.detach(), "errors": errors.view(lesson.shape)}
+        return {"loss": loss, "errors": errors.view(lesson.shape)}
 
     def learn(self, lesson: Lesson) -> tuple[Tensor, Tensor]:
         """Take one gradient step, and return the critic's loss and its `[B]` errors."""
@@ -52,33 +53,29 @@ class Algorithm(nn.Module):
         settings = self.settings
         share = 1 + (settings.final_learning_rate - 1) * min(1, steps / settings.steps)
         for optimizer in self.optimizers:
-            optimizer.param_groups[0]["lr"] = settings.learning_rate * share
+            optimizer.learning_rate = settings.learning_rate * share
 
     def get_extra_state(self) -> dict[str, Any]:
-        optimizers = [optimizer.state_dict() for optimizer in self.optimizers]
-        return {"optimizers": optimizers, "num_updates": self.num_updates}
+        return {"optimizers": self._optimizer_state(), "num_updates": self.num_updates}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self.num_updates = state["num_updates"]
-        for optimizer, saved in zip(self.optimizers, state["optimizers"]):
-            optimizer.load_state_dict(saved)
+        for tensor, saved in zip(self._optimizer_state(), state["optimizers"], strict=True):
+            tensor.copy_(saved)
 
-    def _descent(self, parameters: Iterable[nn.Parameter]) -> Callable[[Tensor], None]:
-        """A function that takes one Adam step on these parameters, and on no others."""
-        chosen = list(parameters)
-        optimizer = torch.optim.Adam(chosen, self.settings.learning_rate, fused=True)
-        self.optimizers.append(optimizer)
+    def _optimizer_state(self) -> list[Tensor]:
+        return [tensor for optimizer in self.optimizers for tensor in optimizer.state]
 
-        def descend(loss: Tensor) -> None:
-            for parameter, gradient in zip(chosen, torch.autograd.grad(loss, chosen)):
-                parameter.grad = gradient.contiguous()  # fused Adam reads it in storage order
-            optimizer.step()
+    def _adam(self, parameters: Iterable[Tensor]) -> Adam:
+        """An optimizer that is annealed and saved with the algorithm."""
+        self.optimizers.append(Adam(parameters, self.settings.learning_rate))
+        return self.optimizers[-1]
 
-        return descend
-
-    def _compiled(self, function: Function) -> Function:
-        compiled: Any = torch.compile(function) if self.settings.compile else function
-        return compiled
+    def _without_autograd(self, function: Function) -> Function:
+        """`function`, compiled if the settings ask for that, for gradients that it writes out."""
+        if self.settings.compile:
+            return torch.no_grad()(torch.compile(function))  # type: ignore[return-value]
+        return torch.inference_mode()(function)
 
 
 def frozen_copy(module: Module) -> Module:

@@ -1,33 +1,17 @@
 """The parts that SAC and DQN are built from."""
 
-from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import optree
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
-from torch.nn import functional
 
 from algos.encoders import make_encoder
+from algos.mlp import MLP
 
 State = tuple[Tensor, Tensor] | None
-
-
-class MLP(nn.Module):
-    """Linear layers with ReLUs between them."""
-
-    def __init__(self, sizes: Sequence[int]) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes))
-        # Calling a module, or looking up its parameters, takes longer than a small layer does.
-        self._weights: list[Any] = [(layer.weight, layer.bias) for layer in self.layers]
-
-    def forward(self, x: Tensor) -> Tensor:
-        for weight, bias in self._weights[:-1]:
-            x = functional.linear(x, weight, bias).relu_()
-        return functional.linear(x, *self._weights[-1])
 
 
 class Torso(nn.Module):
@@ -38,29 +22,36 @@ class Torso(nn.Module):
         self.encoder = make_encoder(space)
         self.size = self.encoder.size + (memory_size or 0)
         self.memory_size = memory_size
+        self.encode = self.encoder.forward  # a module's own call costs more than a flat encoder
         if memory_size:
             self.embedding = nn.Sequential(nn.Linear(self.encoder.size, memory_size), nn.ReLU())
             self.lstm = nn.LSTM(memory_size, memory_size)
 
     def step(self, obs: Any, state: State) -> tuple[Tensor, State]:
         """The features of one `[B, ...]` observation, and the state after it."""
-        features = self.encoder(obs)
+        features = self.encode(obs).detach()
         if state is None:
             return features, None
-        state = self._advance(self.embedding(features), state)
+        with torch.no_grad():
+            state = self._advance(self.embedding(features), state)
         return torch.cat([features, state[0]], -1), state
 
     def unroll(self, obs: Any, state: tuple[Tensor, Tensor], valid: Tensor, burn_in: int) -> Tensor:
         """The features of the rows of `[T, S, ...]` sequences that follow the burn-in."""
         if burn_in:
             with torch.no_grad():
-                inputs = self.embedding(self.encoder(optree.tree_map(lambda x: x[:burn_in], obs)))
+                inputs = self.embedding(self.encode(optree.tree_map(lambda x: x[:burn_in], obs)))
                 for row, exists in zip(inputs, valid[:burn_in, :, None]):
                     hidden, cell = self._advance(row, state)  # padding leaves the state as it is
                     state = hidden.where(exists, state[0]), cell.where(exists, state[1])
-        features = self.encoder(optree.tree_map(lambda x: x[burn_in:], obs))
+        features = self.encode(optree.tree_map(lambda x: x[burn_in:], obs))
         memory, _ = self.lstm(self.embedding(features), (state[0][None], state[1][None]))
         return torch.cat([features, memory], -1)
+
+    def gradients(self, features: Tensor, d_features: Tensor) -> list[Tensor]:
+        """The gradient of each parameter, from that of features which they gave."""
+        found = torch.autograd.grad(features, list(self.parameters()), d_features)
+        return [gradient.contiguous() for gradient in found]
 
     def _advance(self, inputs: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         weights: Any = self.lstm.all_weights[0]
@@ -84,17 +75,21 @@ class Policy(nn.Module):
         hidden, cell = torch.zeros(2, num_envs, self.torso.memory_size, device=self.device)
         return hidden, cell
 
-    @torch.no_grad()
     def act(self, obs: Any, state: State = None, explore: bool = False) -> tuple[Any, State]:
         """NumPy actions for a batch of observations, and the next recurrent state."""
-        obs = optree.tree_map(self._as_tensor, obs, is_leaf=lambda part: isinstance(part, list))
+        if isinstance(obs, dict | tuple):
+            nest: Any = obs
+            obs = optree.tree_map(self._as_tensor, nest, is_leaf=lambda x: isinstance(x, list))
+        else:
+            obs = self._as_tensor(obs)
         if state is None and self.is_recurrent:
             state = self.initial_state(len(optree.tree_leaves(obs)[0]))
         features, state = self.torso.step(obs, state)
         return self.choose(features, explore), state
 
     def _as_tensor(self, leaf: Any) -> Tensor:
-        return torch.as_tensor(leaf, device=self.device)
+        wrap: Any = torch.from_numpy if isinstance(leaf, np.ndarray) else torch.as_tensor
+        return wrap(leaf).to(self.device)  # `as_tensor` alone takes as long as a small layer
 
     def choose(self, features: Tensor, explore: bool) -> Any:
         """NumPy actions for a batch of features."""

@@ -10,14 +10,39 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
-from torch.nn import functional
 
 from algos.algorithm import Algorithm, frozen_copy
 from algos.lessons import Lesson
-from algos.networks import MLP, Policy
+from algos.mlp import MLP
+from algos.networks import Policy
 
 _LOG_STD_RANGE = -20.0, 2.0
 _LOG_DENSITY_OFFSET = 0.5 * math.log(2 * math.pi) + 2 * math.log(2)
+
+
+class SquashedDraw:
+    """`action = tanh(mean + std * noise)`, from a head's `[B, 2 * actions]` means and log stds."""
+
+    def __init__(self, output: Tensor) -> None:
+        mean, self._asked_log_std = output.chunk(2, 1)
+        self._log_std = self._asked_log_std.clamp(*_LOG_STD_RANGE)
+        self._noise = torch.randn_like(self._log_std)
+        self._offset = self._log_std.exp() * self._noise
+        self._raw = mean + self._offset
+        self.action = self._raw.tanh()
+
+    def log_density(self) -> Tensor:
+        """`[B]`. It uses -log(1 - tanh(x) ** 2) = 2 log(e ** x + e ** -x) - 2 log 2."""
+        stretch = torch.logaddexp(self._raw, -self._raw)
+        terms = self._log_std.sub(stretch, alpha=2).addcmul_(self._noise, self._noise, value=0.5)
+        return -_LOG_DENSITY_OFFSET * terms.shape[1] - terms.sum(1)
+
+    def backward(self, d_action: Tensor, d_log_density: Tensor) -> Tensor:
+        """The gradient with respect to the head's output, for a `[B, 1]` `d_log_density`."""
+        action = self.action
+        d_mean = d_action + action * (2 * d_log_density - d_action * action)
+        d_log_std = d_mean * self._offset - d_log_density
+        return torch.cat([d_mean, d_log_std * (self._log_std == self._asked_log_std)], 1)
 
 
 class GaussianPolicy(Policy):
@@ -42,19 +67,9 @@ class GaussianPolicy(Policy):
         self.register_buffer("center", (high + low) / 2)
         self.register_buffer("radius", ((high - low) / 2).clamp(min=1e-12))
 
-    def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Actions in [-1, 1], and their log densities."""
-        mean, log_std = self.head(features).chunk(2, -1)
-        log_std = log_std.clamp(*_LOG_STD_RANGE)
-        noise = torch.randn_like(mean)
-        raw = torch.addcmul(mean, log_std.exp(), noise)
-        # log(1 - tanh(x) ** 2) = 2 * (log 2 - x - softplus(-2 x)), which stays finite
-        stretch = raw + functional.softplus(-2 * raw)
-        log_density = 2 * stretch - log_std - (0.5 * noise.square() + _LOG_DENSITY_OFFSET)
-        return raw.tanh(), log_density.sum(-1)
-
     def choose(self, features: Tensor, explore: bool) -> Any:
-        unit = self.sample(features)[0] if explore else self.head(features).chunk(2, -1)[0].tanh()
+        output = self.head.forward(features)
+        unit = SquashedDraw(output).action if explore else output[:, : self.num_actions].tanh()
         space = self._space
         action = torch.addcmul(self.center, self.radius, unit).numpy(force=True)
         return action.reshape(-1, *space.shape).astype(space.dtype).clip(space.low, space.high)
@@ -69,54 +84,77 @@ class SAC(Algorithm):
         super().__init__(settings)
         actor = self.actor = GaussianPolicy(obs_space, action_space, settings)
         sizes = [actor.torso.size + actor.num_actions, *settings.hidden, 1]
-        self.critics = nn.ModuleList([MLP(sizes), MLP(sizes)])
+        self.critics = MLP(sizes, members=2)
         self.target_torso, self.target_critics = frozen_copy(actor.torso), frozen_copy(self.critics)
-        self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.temperature)))
+        self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.temperature)), False)
         self.to(settings.device)
 
-        self._online: list[Any] = [*actor.torso.parameters(), *self.critics.parameters()]
+        self._online: list[Any] = [*self.critics.parameters(), *actor.torso.parameters()]
         self._targets: list[Any] = [
-            *self.target_torso.parameters(),
             *self.target_critics.parameters(),
+            *self.target_torso.parameters(),
         ]
-        self._descend_critics = self._descent(self._online)
-        self._descend_actor = self._descent([*actor.head.parameters(), self.log_temperature])
-        self._critic_loss = self._compiled(self.critic_loss)
-        self._actor_loss = self._compiled(self.actor_loss)
-
-    def critic_loss(self, lesson: Lesson) -> tuple[Tensor, Tensor, Tensor]:
-        """The critics' weighted squared error, their mean absolute errors, and the features."""
-        actor = self.actor
-        features, next_features = lesson.features(actor.torso)
-        with torch.no_grad():
-            next_action, log_density = actor.sample(next_features)
-            target_features = lesson.next_features(self.target_torso)
-            next_value = _values(self.target_critics, target_features, next_action).amin(0)
-            next_value -= self.log_temperature.exp() * log_density
-            wanted = torch.addcmul(lesson.returns, lesson.discount, next_value)
-        action = (lesson.action.reshape(len(wanted), -1).float() - actor.center) / actor.radius
-        errors = _values(self.critics, features, action) - wanted
-        loss = lesson.weighted_mean(errors.square().mean(0))
-        return loss, errors.detach().abs().mean(0), features.detach()
-
-    def actor_loss(self, lesson: Lesson, features: Tensor) -> Tensor:
-        """The sum of the actor's loss and the temperature's, which share no parameter."""
-        action, log_density = self.actor.sample(features)
-        value = _values(self.critics, features, action).min(0).values
-        policy_losses = self.log_temperature.detach().exp() * log_density - value
-        excess_entropy = self.actor.num_actions - log_density.detach()
-        return lesson.mean(policy_losses + self.log_temperature * excess_entropy)
+        self._critic_optimizer = self._adam(self._online)
+        self._actor_optimizer = self._adam([*actor.head.parameters(), self.log_temperature])
+        self._critic_gradients = self._without_autograd(self.critic_gradients)
+        self._actor_gradients = self._without_autograd(self.actor_gradients)
 
     def learn(self, lesson: Lesson) -> tuple[Tensor, Tensor]:
-        loss, errors, features = self._critic_loss(lesson)
-        self._descend_critics(loss)
-        self._descend_actor(self._actor_loss(lesson, features))
+        torso = self.actor.torso
+        features, next_features = lesson.features(torso)
+        target_features = lesson.next_features(self.target_torso)
+        loss, errors, gradients, deltas = self._critic_gradients(
+            lesson, features, next_features, target_features
+        )
+        if features.requires_grad:
+            d_features = self.critics.d_inputs(deltas, slice(torso.size)).sum(0)
+            gradients += torso.gradients(features, d_features)
+        self._critic_optimizer.step(gradients)
+        self._actor_optimizer.step(self._actor_gradients(lesson, features))
         with torch.no_grad():
             torch._foreach_lerp_(self._targets, self._online, self.settings.tau)
         return loss, errors
 
+    def critic_gradients(
+        self, lesson: Lesson, features: Tensor, next_features: Tensor, target_features: Tensor
+    ) -> tuple[Tensor, Tensor, list[Tensor], list[Tensor]]:
+        """The critics' weighted squared error, mean absolute errors, gradients and deltas."""
+        actor, critics = self.actor, self.critics
+        draw = SquashedDraw(actor.head.forward(next_features))
+        next_values = self.target_critics.forward(_for_both(target_features, draw.action))
+        soft_value = next_values.amin((0, 2)) - self.log_temperature.exp() * draw.log_density()
+        wanted = torch.addcmul(lesson.returns, lesson.discount, soft_value)
 
-def _values(critics: nn.ModuleList, features: Tensor, action: Tensor) -> Tensor:
-    """`[2, B]`: each critic's value of each action."""
-    inputs = torch.cat([features, action], -1)
-    return torch.stack([critic(inputs).squeeze(1) for critic in critics])
+        action = (lesson.action.reshape(len(wanted), -1).float() - actor.center) / actor.radius
+        trace = critics.trace(_for_both(features, action))
+        errors = trace[-1].view(2, -1) - wanted
+        d_values = lesson.weights * errors
+        deltas = critics.backward(trace, d_values.view(2, -1, 1))
+        loss = (d_values * errors).sum() / 2
+        return loss, errors.abs().mean(0), critics.gradients(trace, deltas), deltas
+
+    def actor_gradients(self, lesson: Lesson, features: Tensor) -> list[Tensor]:
+        """The gradients of the head and the log temperature, for the mean of two losses.
+
+        They are `temperature * log density - the lower critic's value`, and
+        `log temperature * (entropy - its target)`.
+        """
+        actor, critics, shares = self.actor, self.critics, lesson.shares.view(-1, 1)
+        trace = actor.head.trace(features)
+        draw = SquashedDraw(trace[-1])
+        judged = critics.trace(_for_both(features, draw.action))
+        first_is_lower = torch.le(*judged[-1])
+        d_values = torch.stack([first_is_lower, ~first_is_lower]) * -shares
+        action_columns = slice(actor.torso.size, None)
+        d_action = critics.d_inputs(critics.backward(judged, d_values), action_columns).sum(0)
+        d_output = draw.backward(d_action, self.log_temperature.exp() * shares)
+        d_log_temperature = lesson.shares.dot(actor.num_actions - draw.log_density())
+        return [
+            *actor.head.gradients(trace, actor.head.backward(trace, d_output)),
+            d_log_temperature,
+        ]
+
+
+def _for_both(features: Tensor, action: Tensor) -> Tensor:
+    """The `[2, B, ...]` input of the twin critics."""
+    return torch.cat([features, action], 1).expand(2, -1, -1)

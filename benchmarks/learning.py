@@ -14,7 +14,11 @@ from algos.plots import plot_runs
 
 BUFFERS = {name: f"--buffer {name}" for name in ("uniform", "per", "ere", "per-ere")}
 AGENTS = {"feed-forward": "", "recurrent": "--recurrent"}
+SCHEDULES = {
+    f"ere-{name}": f"--buffer ere --eta-schedule {name}" for name in ("linear", "constant")
+}
 NARROW = "--hidden 128 128"
+CHEETAH = f"sac HalfCheetah-v5 --steps 100000 --eval-episodes 10 {NARROW}"
 
 # For each study: the arguments of `relive train`, those of each variant, and the number of seeds.
 STUDIES = {
@@ -22,7 +26,7 @@ STUDIES = {
     "cartpole": ("dqn CartPole-v1", BUFFERS, 5),
     "pendulum-memory": (f"sac PendulumNoVelocity-v1 --steps 20000 {NARROW}", AGENTS, 3),
     "cartpole-memory": (f"dqn CartPoleNoVelocity-v1 --steps 50000 {NARROW}", AGENTS, 3),
-    "halfcheetah": (f"sac HalfCheetah-v5 --steps 100000 --eval-episodes 10 {NARROW}", BUFFERS, 3),
+    "halfcheetah": (CHEETAH, BUFFERS | SCHEDULES, 3),
 }
 Study = Literal["pendulum", "cartpole", "pendulum-memory", "cartpole-memory", "halfcheetah"]
 

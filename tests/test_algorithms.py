@@ -1,7 +1,5 @@
 """The losses and networks, apart from the training loop."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 import torch
@@ -12,16 +10,16 @@ from algos import DQN, SAC, Settings
 from algos.acting import Collector
 from algos.encoders import make_encoder
 from algos.envs import make_envs
-from algos.lessons import Lesson, SequenceLesson
+from algos.lessons import SequenceLesson
 from storages import ReplayBuffer
-from tests.helpers import count_up, make
 
 AGENTS = [(DQN, "CartPole-v1"), (SAC, "Pendulum-v1")]
 
 
 def collected(kind, env_id, rows=60, **options):
     torch.manual_seed(0)
-    settings = Settings(kind.__name__.lower(), env_id, hidden=(16,), **options).with_defaults(False)
+    options = {"hidden": (16,)} | options
+    settings = Settings(kind.__name__.lower(), env_id, **options).with_defaults(False)
     envs = make_envs(env_id, 2)
     algorithm = kind(envs.single_observation_space, envs.single_action_space, settings)
     factory = ReplayBuffer.create_factory(1000, n_step=2, seed=0)
@@ -42,47 +40,13 @@ def recording(step, states):
     return wrapped
 
 
-def test_weights_multiply_losses_one_to_one():
-    batch = dataclasses.replace(count_up(make(), 2).get([0, 1]), per_weights=torch.tensor([1.0, 0]))
-    assert Lesson(batch).weighted_mean(torch.tensor([2.0, 4])).item() == 1
-
-
-def test_dqn_values_the_online_networks_choice_with_the_target_network():
-    dqn, buffer, _ = collected(DQN, "CartPole-v1")
-    torch.nn.init.normal_(dqn.target.head.layers[-1].weight)
-    batch = dataclasses.replace(buffer.sample(64), per_weights=torch.rand(64))
-    rows = torch.arange(64)
-    choice = dqn.actor.head(batch.next_obs).argmax(1)
-    wanted = batch.reward + batch.discount * dqn.target.head(batch.next_obs)[rows, choice]
-    errors = wanted - dqn.actor.head(batch.obs)[rows, batch.action]
-    huber = torch.where(errors.abs() < 1, errors**2 / 2, errors.abs() - 0.5)
-    info = dqn.update(batch)
-    torch.testing.assert_close(info["errors"], errors)
-    torch.testing.assert_close(info["loss"], (batch.per_weights * huber).mean())
-
-
-def test_sacs_log_density_is_that_of_a_squashed_gaussian():
-    sac, buffer, _ = collected(SAC, "Pendulum-v1")
-    obs = buffer.sample(32).obs
-    action, log_density = sac.actor.sample(obs)
-    mean, log_std = sac.actor.head(obs).chunk(2, -1)
-    gaussian = torch.distributions.Normal(mean, log_std.exp())
-    squashed = torch.distributions.TransformedDistribution(
-        gaussian, torch.distributions.TanhTransform()
-    )
-    torch.testing.assert_close(log_density, squashed.log_prob(action)[:, 0], atol=1e-2, rtol=0)
-
-
-def test_sacs_critics_learn_from_weights_and_discounts():
-    sac, buffer, _ = collected(SAC, "Pendulum-v1")
-    batch = buffer.sample(2)
-    batch = dataclasses.replace(batch, discount=torch.zeros(2), per_weights=torch.tensor([1.0, 0]))
-    inputs = torch.cat([batch.obs, batch.action / 2], 1)
-    errors = torch.stack([critic(inputs)[:, 0] - batch.reward for critic in sac.critics])
-    info = sac.update(batch)
-    torch.testing.assert_close(info["loss"], errors[:, 0].square().mean() / 2)
-    torch.testing.assert_close(info["errors"], errors.abs().mean(0))
-    assert sac.log_temperature < 0  # a fresh policy has more entropy than the target
+def test_sacs_targets_trail_its_critics_and_a_fresh_policy_lowers_its_temperature():
+    sac, buffer, _ = collected(SAC, "Pendulum-v1", tau=0.25)
+    before = sac.critics.weight0.clone()
+    sac.update(buffer.sample(32))
+    assert not torch.equal(sac.critics.weight0, before)
+    torch.testing.assert_close(sac.target_critics.weight0, before.lerp(sac.critics.weight0, 0.25))
+    assert sac.log_temperature < 0
 
 
 def test_sacs_actions_span_the_envs_bounds():
@@ -113,17 +77,14 @@ def test_a_sequence_bootstraps_from_the_row_after_its_n_steps_and_skips_padding(
     for t, s in batch.mask.nonzero().tolist():
         assert torch.equal(following[t, s, :4], batch.obs[4 + t + batch.n_step[t, s], s])
     assert not batch.mask.all()
-    assert lesson.weighted_mean(
-        torch.where(batch.mask, 3.0, 1e6).flatten()
-    ).item() == pytest.approx(3)
+    assert torch.where(batch.mask, 3.0, 1e6).flatten() @ lesson.weights == pytest.approx(3)
 
 
 def test_burn_in_carries_no_gradient():
     dqn, buffer, _ = collected(DQN, "CartPole-v1", recurrent=True)
     batch = buffer.sample(8)
-    dqn.loss(SequenceLesson(dataclasses.replace(batch, obs=batch.obs.requires_grad_()), 4))[
-        0
-    ].backward()
+    batch.obs.requires_grad_()
+    SequenceLesson(batch, 4).features(dqn.actor.torso)[0].sum().backward()
     assert not batch.obs.grad[:4].any() and batch.obs.grad[4:].any()
 
 

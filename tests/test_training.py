@@ -154,7 +154,7 @@ def test_a_stopped_run_goes_on_from_one_moment(tmp_path, how):
         Run(folder).read_checkpoint(),
         [r["steps"] for r in Run(folder).read_metrics()],
     )
-    adam_steps = learner["algorithm"]["_extra_state"]["optimizers"][0]["state"][0]["step"]
+    adam_steps = learner["algorithm"]["_extra_state"]["optimizers"][0]
     assert adam_steps == (steps + 200) // 4
     assert len(storages.load(folder / "checkpoint" / learner["buffer"])) == steps + 200
     assert logged == sorted({*range(50, steps + 200, 50), steps + 200})
