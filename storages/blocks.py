@@ -43,7 +43,7 @@ class Block:
 
     def __init__(self, layout: Layout, data: np.ndarray) -> None:
         self.data = data
-        self.arrays = layout.arrays(data)
+        self.arrays = tuple(layout.arrays(data))
         self._own_references = sum(map(sys.getrefcount, self.arrays))
 
     def is_idle(self) -> bool:

@@ -8,12 +8,10 @@ Nothing here knows about replay. A copy is described by two integer tables:
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numba import types
 
-from storages import threads
 from storages.lowlevel import (
     address,
     copy_bytes,
@@ -22,9 +20,9 @@ from storages.lowlevel import (
     kernel_without_gil,
     prefetch_bytes,
     same_bytes,
-    thread_entry,
     zero_bytes,
 )
+from storages.threads import share
 
 NOWHERE = ~0
 
@@ -68,14 +66,14 @@ def _record(table: np.ndarray, side: np.ndarray, ref: int) -> int:
 
 
 @inline
-def _gather_range(
+def _gather_part(
+    start: int,
+    stop: int,
     block: np.ndarray,
     table: np.ndarray,
     side: np.ndarray,
     refs: np.ndarray,
     moves: np.ndarray,
-    start: int,
-    stop: int,
 ) -> None:
     for m in range(len(moves)):
         r, in_record, nbytes, _, _ = moves[m]
@@ -101,25 +99,14 @@ def _gather_range(
 
 @kernel_without_gil
 def gather(
-    block: np.ndarray, table: np.ndarray, side: np.ndarray, refs: np.ndarray, moves: np.ndarray
+    threads: int,
+    block: np.ndarray,
+    table: np.ndarray,
+    side: np.ndarray,
+    refs: np.ndarray,
+    moves: np.ndarray,
 ) -> None:
-    _gather_range(block, table, side, refs, moves, 0, refs.shape[1])
-
-
-_BYTES, _INTEGERS = types.uint8[:, ::1], types.int64[:, ::1]
-_JOB = types.Tuple((threads.OPENMP_TYPE, types.uint8[::1], _BYTES, _BYTES, _INTEGERS, _INTEGERS))
-
-
-@thread_entry
-def gather_own_share(job: int) -> None:
-    openmp, block, table, side, refs, moves = threads.job_at(job, _JOB)
-    start, stop = threads.own_share(openmp, refs.shape[1])
-    _gather_range(block, table, side, refs, moves, start, stop)
-
-
-@kernel_without_gil
-def gather_on_threads(count: int, entry: int, job: tuple[Any, ...]) -> None:
-    threads.run_on_threads(job[0], count, entry, job)
+    share(threads, refs.shape[1], _gather_part, (block, table, side, refs, moves))
 
 
 @kernel

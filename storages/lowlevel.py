@@ -4,7 +4,7 @@ import ctypes
 import functools
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -72,17 +72,6 @@ def kernel_without_gil(function: Function) -> Function:
     return _compile(function, nogil=True)
 
 
-def thread_entry(function: Callable[[int], None]) -> Callable[[], int]:
-    """Turn a function of one address into a call that returns the address of its compiled code."""
-
-    @functools.cache
-    def compiled() -> Any:
-        options: Any = _OPTIONS | {"no_cfunc_wrapper": False}
-        return numba.cfunc(types.void(types.intp), cache=True, **options)(_versioned(function))
-
-    return lambda: compiled().address
-
-
 def inline(function: Function) -> Function:
     """Compile a function that only kernels call."""
     compiled: Any = numba.njit(**_OPTIONS, **_INLINED)(function)
@@ -97,7 +86,8 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.nda
     return raw[start : start + nbytes].view(dtype).reshape(shape)
 
 
-def _call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
+def call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
+    """In an intrinsic, emit a call of a C function."""
     signature = ir.FunctionType(returns, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
@@ -119,7 +109,7 @@ def prefetch(_: Any, at: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         for_reading, keep_cached, as_data = _INT32(0), _INT32(3), _INT32(1)
         line = _pointer(builder, values[0])
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, keep_cached, as_data)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, keep_cached, as_data)
 
     return types.void(types.intp), generate
 
@@ -172,7 +162,7 @@ def same_bytes(_: Any, left: Any, right: Any, nbytes: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         first, second = _pointer(builder, values[0]), _pointer(builder, values[1])
-        order = _call(builder, "memcmp", _INT32, first, second, values[2])
+        order = call(builder, "memcmp", _INT32, first, second, values[2])
         return builder.icmp_signed("==", order, _INT32(0))
 
     return types.boolean(types.intp, types.intp, types.intp), generate
@@ -186,6 +176,35 @@ def count_ones(_: Any, word: Any) -> Any:
         return builder.ctpop(values[0])
 
     return types.int64(types.int64), generate
+
+
+@intrinsic
+def search_eight(_: Any, at: Any, mass: Any) -> Any:
+    """Of 8 floats at an address, the last that has at most `mass` before it, and how much that is.
+
+    It uses vector instructions, since branches on random masses could not be predicted.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        floats = ir.VectorType(ir.DoubleType(), 8)
+        zeros = ir.Constant(floats, [0.0] * 8)
+
+        def pick(vector: Any, lanes: Iterable[int]) -> Any:  # lane 8 is a zero
+            return builder.shuffle_vector(vector, zeros, ir.VectorType(_INT32, 8)(list(lanes)))
+
+        before = pick(
+            builder.load(builder.inttoptr(values[0], floats.as_pointer())), [8, *range(7)]
+        )
+        for shift in 1, 2, 4:
+            before = builder.fadd(before, pick(before, [8] * shift + [*range(8 - shift)]))
+        masses = pick(builder.insert_element(zeros, values[1], _INT32(0)), [0] * 8)
+        reached = builder.bitcast(builder.fcmp_ordered("<=", before, masses), ir.IntType(8))
+        bits = builder.zext(reached, ir.IntType(64))
+        last = builder.sub(bits.type(63), builder.ctlz(bits, cgutils.false_bit))
+        found = last, builder.extract_element(before, last)
+        return context.make_tuple(builder, signature.return_type, found)
+
+    return types.Tuple((types.int64, types.float64))(types.intp, types.float64), generate
 
 
 def pointer_to(function: Any) -> int:

@@ -13,11 +13,10 @@ import numpy as np
 import psutil
 import torch
 
-from storages import copies, threads
+from storages import copies
 from storages.blocks import Layout, outlet
-from storages.lowlevel import (
-    aligned_zeros,
-)
+from storages.lowlevel import aligned_zeros
+from storages.threads import threads_for
 
 _CHUNK_BYTES = 1 << 24
 Gather = Callable[[Any, Any, np.ndarray], list[torch.Tensor]]
@@ -96,16 +95,11 @@ class HostMemory:
 
     def gatherer(self, layout: Layout, moves: np.ndarray, device: torch.device) -> Gather:
         """A function `(table, side, refs)` that returns the fields of `layout` on `device`."""
-        out = outlet(layout, device)
-        is_large = layout.nbytes >= threads.MIN_SHARED_BYTES
+        out, nbytes = outlet(layout, device), layout.nbytes
 
         def gather(table: np.ndarray, side: np.ndarray, refs: np.ndarray) -> list[torch.Tensor]:
-            block = out.lend()
-            if is_large and (count := threads.available()) > 1:
-                job = threads.OPENMP, block.data, table, side, refs, moves
-                copies.gather_on_threads(count, copies.gather_own_share(), job)
-            else:
-                copies.gather(block.data, table, side, refs, moves)
+            block, threads = out.lend(), threads_for(refs.shape[1], nbytes)
+            copies.gather(threads, block.data, table, side, refs, moves)
             return out.deliver(block)
 
         return gather

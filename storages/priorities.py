@@ -8,9 +8,11 @@ from storages import sum_tree
 from storages.items import id_in_slot
 from storages.lowlevel import RandomSource, address, inline, kernel, next_random, prefetch
 from storages.ring import Cursor
-from storages.sum_tree import ROOT, cover, descend, first_leaf, refresh
+from storages.sum_tree import cover, descend, first_leaf, refresh
+from storages.threads import share, threads_for
 
 MAX_MASS = 1e290  # so that no sum of masses overflows
+_TILE = 256  # draws that descend together, few enough that their nodes stay in the cache
 
 
 class Priorities:
@@ -48,17 +50,9 @@ class Priorities:
         if len(self._nodes) < len(ids):
             self._nodes, self._masses = np.empty(len(ids), np.int64), np.empty(len(ids))
         return _update(
-            self.tree,
-            cursor.slots,
-            cursor.start,
-            cursor.end,
-            ids,
-            errors,
-            epsilon,
-            alpha,
-            self._nodes,
-            self._masses,
-        )
+            self.tree, cursor.slots, cursor.start, cursor.end, ids, errors, epsilon, alpha,
+            self._nodes, self._masses,
+        )  # fmt: skip
 
     def mass(self, start: int) -> float:
         """The mass of the items at or after id `start`."""
@@ -67,7 +61,10 @@ class Priorities:
     def draw(self, start: int, beta: float, source: RandomSource, ids: np.ndarray) -> np.ndarray:
         """Fill `ids` by priority from the items at or after id `start`; return their weights."""
         cursor, weights = self._cursor, np.empty(len(ids))
-        _draw(self.tree, self._cover, cursor.slots, start, cursor.end, beta, source, ids, weights)
+        _draw(
+            threads_for(len(ids)), self.tree, self._cover, cursor.slots, start, cursor.end, beta,
+            source, ids, weights,
+        )  # fmt: skip
         return weights
 
 
@@ -133,6 +130,7 @@ def _mass(tree: np.ndarray, window: np.ndarray, slots: int, start: int, end: int
 
 @kernel
 def _draw(
+    threads: int,
     tree: np.ndarray,
     window: np.ndarray,
     slots: int,
@@ -155,11 +153,30 @@ def _draw(
             passed += tree[window[part]]
             part += 1
         nodes[i], masses[i] = window[part], target - passed
-    descend(tree, nodes, masses)
+    share(threads, len(ids), _land, (tree, slots, end, beta, ids, weights))
+    largest = 0.0
+    for weight in weights:
+        largest = max(largest, weight)
+    for i in range(len(weights)):
+        weights[i] /= largest
 
-    least = tree[ROOT]
-    for node in nodes:
-        least = min(least, tree[node])
-    for i in range(len(ids)):
-        weights[i] = (least / tree[nodes[i]]) ** beta
-        ids[i] = id_in_slot(nodes[i] - first_leaf(tree), slots, end, head)
+
+@inline
+def _land(
+    start: int,
+    stop: int,
+    tree: np.ndarray,
+    slots: int,
+    end: int,
+    beta: float,
+    nodes: np.ndarray,
+    masses: np.ndarray,
+) -> None:
+    """Replace nodes, and masses into them, by the ids that they lead to and `mass ** -beta`."""
+    head = end % slots
+    for first in range(start, stop, _TILE):
+        last = min(first + _TILE, stop)
+        descend(tree, nodes[first:last], masses[first:last])
+        for i in range(first, last):
+            masses[i] = tree[nodes[i]] ** -beta
+            nodes[i] = id_in_slot(nodes[i] - first_leaf(tree), slots, end, head)

@@ -11,6 +11,7 @@ from storages.batch import Batch, RolloutBatch, SequenceBatch
 from storages.blocks import Layout, outlet
 from storages.copies import as_table
 from storages.fields import Field
+from storages.threads import threads_for
 from storages.trajectories import Trajectories
 
 _REWARD, _DISCOUNT = Field("reward", torch.float32), Field("discount", torch.float32)
@@ -70,11 +71,10 @@ class TransitionReader(Reader):
 
     def read(self, ids: np.ndarray, weights: np.ndarray | float, ck: int) -> Batch:
         steps, plan = self._steps, self._plans.lend()
-        reward, n_step, terminated, discount, per_weights = plan.arrays
-        per_weights[...] = weights
+        plan.arrays[-1][...] = weights
         windows.plan_transitions(
-            self._geometry, self._gamma, steps.cursor.end, steps.cells, ids, self._refs,
-            reward, n_step, terminated, discount,
+            threads_for(len(ids)), self._geometry, self._gamma, steps.cursor.end, steps.cells, ids,
+            self._refs, plan.arrays,
         )  # fmt: skip
         obs, action, extras, next_obs = self._gather_steps()
         sums, steps_taken, stops, discounts, importance = self._plans.deliver(plan)
@@ -124,11 +124,10 @@ class SequenceReader(Reader):
 
     def read(self, ids: np.ndarray, weights: np.ndarray | float, ck: int) -> SequenceBatch:
         steps, payload, plan = self._steps, self._payload, self._plans.lend()
-        *outputs, per_weights = plan.arrays
-        per_weights[...] = weights
+        plan.arrays[-1][...] = weights
         windows.plan_sequences(
-            steps.geometry, self._gamma, steps.cursor.end, steps.cells, ids, self._refs,
-            self._state_refs, self._extents, *outputs,
+            threads_for(self._refs.shape[1]), steps.geometry, self._gamma, steps.cursor.end,
+            steps.cells, ids, self._refs, self._state_refs, self._extents, plan.arrays,
         )  # fmt: skip
         state = None
         if payload.has_states:

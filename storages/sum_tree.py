@@ -6,7 +6,7 @@ end of the array. A parent is always recomputed from its children, so sums never
 
 import numpy as np
 
-from storages.lowlevel import address, aligned_zeros, inline, kernel, prefetch
+from storages.lowlevel import address, aligned_zeros, inline, kernel, prefetch, search_eight
 
 FANOUT = 8
 ROOT = FANOUT - 1
@@ -97,13 +97,8 @@ def cover(tree: np.ndarray, start: int, stop: int, nodes: np.ndarray, count: int
 @inline
 def step_down(tree: np.ndarray, node: int, mass: float) -> tuple[int, float]:
     """Return the child of `node` that `mass` falls in, and how far into that child it falls."""
-    child = _first_child(node)
-    siblings = tree[child:]
-    passed = before = 0.0
-    for sibling in range(FANOUT - 1):  # free of branches, which could not be predicted
-        passed += siblings[sibling]
-        child += passed <= mass
-        before = max(before, passed * (passed <= mass))
+    sibling, before = search_eight(address(tree, _first_child(node)), mass)
+    child = _first_child(node) + sibling
     while tree[child] == 0:  # rounding can overshoot the last child that has mass
         child -= 1
     return child, mass - before

@@ -1,7 +1,7 @@
-"""Sharing a large copy among torch's own OpenMP threads.
+"""Sharing the work on a large batch among torch's own OpenMP threads.
 
-They wake within microseconds, where a Python thread takes as long as the copy. A second OpenMP
-pool, such as Numba's, would spin after each copy and take a core from the learner.
+They wake within microseconds, where a Python thread takes as long as the work. A second OpenMP
+pool, such as Numba's, would spin after each batch and take a core from the learner.
 """
 
 import ctypes
@@ -9,65 +9,71 @@ import os
 from typing import Any
 
 import torch
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils, types
 
-from storages.lowlevel import inline, intrinsic, pointer_to
+from storages.lowlevel import call, intrinsic, pointer_to
 
-MIN_SHARED_BYTES = 256 << 10  # below this, waking a thread costs more than it saves
+# Below these sizes, waking a thread costs more than it saves.
+_MIN_SHARED_ITEMS, _MIN_SHARED_BYTES = 1024, 256 << 10
 _MAX_THREADS = 4  # a few threads use up the memory bandwidth
 _PROCESS_ID = os.getpid()  # OpenMP's threads do not survive a fork
-
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
-_TORCH = ctypes.CDLL(torch._C.__file__)
-OPENMP = tuple(
-    pointer_to(getattr(_TORCH, name, None))
+
+_OPENMP = {
+    f"torch_{name}": pointer_to(getattr(ctypes.CDLL(torch._C.__file__), name, None))
     for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
-)
-OPENMP_TYPE = types.UniTuple(types.intp, len(OPENMP))
+}
+_HAS_OPENMP = all(_OPENMP.values())
+for _name, _address in _OPENMP.items():
+    binding.add_symbol(_name, _address or 1)  # kernels must link even where they never call it
 
 
-def available() -> int:
-    """How many threads a copy may use now."""
-    usable = all(OPENMP) and os.getpid() == _PROCESS_ID
-    return min(torch.get_num_threads(), _MAX_THREADS) if usable else 1
+def threads_for(items: int, nbytes: int = 0) -> int:
+    """How many threads should work on this many items, or bytes, now."""
+    is_large = items >= _MIN_SHARED_ITEMS or nbytes >= _MIN_SHARED_BYTES
+    if is_large and _HAS_OPENMP and os.getpid() == _PROCESS_ID:
+        return min(torch.get_num_threads(), _MAX_THREADS)
+    return 1
 
 
 @intrinsic
-def run_on_threads(_: Any, openmp: Any, count: Any, entry: Any, job: Any) -> Any:
-    """Have `count` threads call the C function at `entry` with the address of the tuple `job`."""
+def share(typing: Any, threads: Any, count: Any, function: Any, job: Any) -> Any:
+    """Split `range(count)` among threads, which each call `function(start, stop, *job)`."""
+    called = function.get_call_type(typing, (types.intp, types.intp, *job), {})
+    compiled = function.dispatcher.overloads[called.args]
+
+    def run(context: Any, builder: Any, start: Any, stop: Any, job: Any) -> None:
+        arguments = [start, stop, *cgutils.unpack_tuple(builder, job, len(called.args) - 2)]
+        context.call_internal_no_propagate(builder, compiled.fndesc, called, arguments)
+
+    def thread_entry(context: Any, module: Any, shared_type: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [shared_type])
+        entry = ir.Function(module, kind, module.get_unique_name("thread_entry"))
+        entry.linkage = "internal"
+        builder = ir.IRBuilder(entry.append_basic_block())
+        count, job = cgutils.unpack_tuple(builder, builder.load(entry.args[0]), 2)
+        thread, given = (  # OpenMP may give fewer threads than it was asked for
+            builder.sext(call(builder, f"torch_omp_get_{name}", _INT32), _INT64)
+            for name in ("thread_num", "num_threads")
+        )
+        parts = thread, builder.add(thread, _INT64(1))
+        start, stop = (builder.sdiv(builder.mul(count, part), given) for part in parts)
+        run(context, builder, start, stop, job)
+        builder.ret_void()
+        return entry
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [_INT64, _INT64, _INT32, _INT32]).as_pointer()
-        parallel = builder.inttoptr(builder.extract_value(values[0], 0), kind)
-        shared = builder.ptrtoint(cgutils.alloca_once_value(builder, values[3]), _INT64)
-        builder.call(parallel, [values[2], shared, builder.trunc(values[1], _INT32), _INT32(0)])
+        threads, count, _, job = values
+        context.add_linking_libs([compiled.library])
+        with builder.if_else(builder.icmp_signed("==", threads, _INT64(1))) as (alone, together):
+            with alone:
+                run(context, builder, _INT64(0), count, job)
+            with together:
+                both = cgutils.make_anonymous_struct(builder, [count, job])
+                shared = cgutils.alloca_once_value(builder, both)
+                entry = thread_entry(context, builder.module, shared.type)
+                options = builder.trunc(threads, _INT32), _INT32(0)
+                call(builder, "torch_GOMP_parallel", ir.VoidType(), entry, shared, *options)
 
-    return types.void(openmp, types.intp, types.intp, job), generate
-
-
-@intrinsic
-def job_at(_: Any, address: Any, kind: Any) -> Any:
-    """The tuple, of the type `kind`, that `run_on_threads` shared."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        stored = context.get_value_type(signature.return_type)
-        return builder.load(builder.inttoptr(values[0], stored.as_pointer()))
-
-    return kind.instance_type(types.intp, kind), generate
-
-
-@intrinsic
-def _ask(_: Any, function: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind = ir.FunctionType(_INT32, []).as_pointer()
-        return builder.call(builder.inttoptr(values[0], kind), [])
-
-    return types.int32(types.intp), generate
-
-
-@inline
-def own_share(openmp: tuple[int, ...], count: int) -> tuple[int, int]:
-    """The calling thread's part of `range(count)`."""
-    thread, num_threads = _ask(openmp[1]), _ask(openmp[2])
-    return count * thread // num_threads, count * (thread + 1) // num_threads
+    return types.void(types.intp, types.intp, function, job), generate

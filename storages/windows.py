@@ -9,7 +9,10 @@ import numpy as np
 from storages.copies import NOWHERE
 from storages.lowlevel import address, inline, kernel, prefetch
 from storages.ring import Geometry, earlier, later
+from storages.threads import share
 from storages.timeline import STEP, STOPS_BOOTSTRAP
+
+_LOOK_AHEAD = 24  # items whose cells are loading while one is planned
 
 
 @inline
@@ -68,27 +71,49 @@ def _locate_obs(
             refs[row + back, i] = ~(cells[later(g, slot)].first_obs * g.frames + back - in_ring)
 
 
+@inline
+def _slot_ahead(g: Geometry, cells: np.ndarray, ids: np.ndarray, refs: np.ndarray, i: int) -> None:
+    """Put the slot of an id in `refs`, and start loading its first cells."""
+    slot = refs[0, i] = ids[i] % g.slots
+    for _ in range(min(g.n_step, 4)):
+        prefetch(address(cells, slot))
+        slot = later(g, slot)
+
+
 @kernel
 def plan_transitions(
+    threads: int,
     g: Geometry,
     gamma: float,
     end: int,
     cells: np.ndarray,
     ids: np.ndarray,
     refs: np.ndarray,
-    reward: np.ndarray,
-    n_step: np.ndarray,
-    terminated: np.ndarray,
-    discount: np.ndarray,
+    outputs: tuple[np.ndarray, ...],
 ) -> None:
     """Plan the n-step transition from each id. `refs` gets the step, obs, then next_obs."""
     newest = (end - g.num_proc) % g.slots
-    for i in range(len(ids)):
-        slot = refs[0, i] = ids[i] % g.slots
-        for _ in range(min(g.n_step, 4)):
-            prefetch(address(cells, slot))
-            slot = later(g, slot)
-    for i in range(len(ids)):
+    share(threads, len(ids), _plan_transitions, (g, gamma, newest, cells, ids, refs, outputs))
+
+
+@inline
+def _plan_transitions(
+    start: int,
+    stop: int,
+    g: Geometry,
+    gamma: float,
+    newest: int,
+    cells: np.ndarray,
+    ids: np.ndarray,
+    refs: np.ndarray,
+    outputs: tuple[np.ndarray, ...],
+) -> None:
+    reward, n_step, terminated, discount, _ = outputs
+    for i in range(start, min(start + _LOOK_AHEAD, stop)):
+        _slot_ahead(g, cells, ids, refs, i)
+    for i in range(start, stop):
+        if i + _LOOK_AHEAD < stop:
+            _slot_ahead(g, cells, ids, refs, i + _LOOK_AHEAD)
         slot = refs[0, i]
         reward[i], discount[i], n_step[i], last = _n_step_sum(g, cells, slot, newest, gamma)
         terminated[i] = cells[last].flags & STOPS_BOOTSTRAP != 0
@@ -104,14 +129,14 @@ def plan_transitions(
 def plan_steps(g: Geometry, cells: np.ndarray, ids: np.ndarray, refs: np.ndarray) -> None:
     """Plan the step at each id alone. `refs` gets the step, then obs."""
     for i in range(len(ids)):
-        refs[0, i] = ids[i] % g.slots
-        prefetch(address(cells, refs[0, i]))
+        _slot_ahead(g, cells, ids, refs, i)
     for i in range(len(ids)):
         _locate_obs(g, cells, earlier(g, refs[0, i]), cells[refs[0, i]].age, refs, 1, i)
 
 
 @kernel
 def plan_sequences(
+    threads: int,
     g: Geometry,
     gamma: float,
     end: int,
@@ -120,61 +145,82 @@ def plan_sequences(
     refs: np.ndarray,
     state_refs: np.ndarray,
     extents: np.ndarray,
-    reward: np.ndarray,
-    terminated: np.ndarray,
-    valid: np.ndarray,
-    mask: np.ndarray,
-    returns: np.ndarray,
-    discount: np.ndarray,
-    n_step: np.ndarray,
+    outputs: tuple[np.ndarray, ...],
 ) -> None:
-    """Plan the sequence whose learning part starts at each id. `refs` gets the step, then obs."""
-    newest = (end - g.num_proc) % g.slots
-    count, num_rows = len(ids), len(valid)
-    slots, first_rows, stop_rows = extents[0], extents[1], extents[2]
-    for s in range(count):
-        burn_in = min(cells[ids[s] % g.slots].age, g.burn_in)
-        slots[s], first_rows[s] = (ids[s] - g.burn_in * g.num_proc) % g.slots, g.burn_in - burn_in
-        stop_rows[s] = g.burn_in + _count_steps(g, cells, ids[s], end, num_rows - g.burn_in)
+    """Plan the sequence whose learning part starts at each id. `refs` gets the step, then obs.
 
-    # Whole rows at a time, in loops simple enough for vector instructions.
-    for t in range(num_rows):
+    `extents` gets each one's slot of row 0, and the first and the stop row of its steps.
+    """
+    num_rows = g.burn_in + g.length + g.n_step
+    for s in range(len(ids)):
+        extents[0, s] = (ids[s] - g.burn_in * g.num_proc) % g.slots
+        for row in 0, g.burn_in, num_rows - 1:
+            prefetch(address(cells, _slot_of_row(g, extents[0, s], row)))
+    for s in range(len(ids)):
+        extents[1, s] = g.burn_in - min(cells[ids[s] % g.slots].age, g.burn_in)
+        extents[2, s] = g.burn_in + _count_steps(g, cells, ids[s], end, num_rows - g.burn_in)
+        state_refs[0, s] = ~cells[_slot_of_row(g, extents[0, s], extents[1, s])].state
+    newest = (end - g.num_proc) % g.slots
+    share(threads, num_rows, _plan_rows, (g, gamma, newest, cells, refs, extents, outputs))
+
+
+@inline
+def _slot_of_row(g: Geometry, slot: int, row: int) -> int:
+    """The slot that lies `row` rows on, or back, within one lap of the ring."""
+    slot += row * g.num_proc
+    return slot - (g.slots if slot >= g.slots else 0) + (g.slots if slot < 0 else 0)
+
+
+@inline
+def _plan_rows(
+    start: int,
+    stop: int,
+    g: Geometry,
+    gamma: float,
+    newest: int,
+    cells: np.ndarray,
+    refs: np.ndarray,
+    extents: np.ndarray,
+    outputs: tuple[np.ndarray, ...],
+) -> None:
+    """Whole rows at a time, in loops simple enough for vector instructions."""
+    reward, terminated, valid, mask, returns, discount, n_step, _ = outputs
+    slots, first_rows, stop_rows = extents[0], extents[1], extents[2]
+    count = len(slots)
+    for t in range(start, stop):
         steps, is_valid = refs[0, t * count :], valid[t]
         for s in range(count):
-            steps[s] = slots[s] if (first_rows[s] <= t) & (t < stop_rows[s]) else NOWHERE
+            exists = (first_rows[s] <= t) & (t < stop_rows[s])
+            steps[s] = _slot_of_row(g, slots[s], t) if exists else NOWHERE
             is_valid[s] = (first_rows[s] <= t) & (t <= stop_rows[s])  # with the final observation
-            slots[s] = later(g, slots[s])
         for back in range(g.frames):  # each step holds the newest frame of the next row
-            frames, older = refs[1 + back, t * count :], refs[0, max(0, t - 1 - back) * count :]
+            frames = refs[1 + back, t * count :]
             for s in range(count):
-                frames[s] = older[s] if is_valid[s] else NOWHERE
+                frames[s] = _slot_of_row(g, slots[s], t - 1 - back) if is_valid[s] else NOWHERE
         rewards, stops = reward[t], terminated[t]
         for s in range(count):
-            prefetch(address(cells, slots[s]))
+            prefetch(address(cells, max(steps[s], 0) + 2 * g.num_proc))
             cell, exists = cells[max(steps[s], 0)], steps[s] != NOWHERE
             rewards[s] = cell.reward if exists else 0.0
             stops[s] = exists & (cell.flags & STOPS_BOOTSTRAP != 0)
-        if 0 <= t - g.burn_in < g.length:
+
+        step = t - g.burn_in
+        if 0 <= step < g.length:
+            masks, sums, discounts, taken = mask[step], returns[step], discount[step], n_step[step]
             for s in range(count):
-                mask[t - g.burn_in, s] = steps[s] != NOWHERE
+                masks[s] = steps[s] != NOWHERE
+                if masks[s]:
+                    sums[s], discounts[s], taken[s], _ = _n_step_sum(
+                        g, cells, steps[s], newest, gamma
+                    )
+                else:
+                    sums[s] = discounts[s] = taken[s] = 0
 
-    for s in range(count):  # the first rows also need frames from before the sequence
-        first = refs[0, first_rows[s] * count + s]
-        state_refs[0, s] = ~cells[first].state
-        before = earlier(g, first)
-        for t in range(first_rows[s], min(first_rows[s] + g.frames, stop_rows[s] + 1, num_rows)):
-            age = cells[first].age + t - first_rows[s]
-            _locate_obs(g, cells, before, age, refs, 1, t * count + s)
-            before = later(g, before)
-
-    for t in range(g.length):
-        steps = refs[0, (g.burn_in + t) * count :]
-        sums, discounts, taken = returns[t], discount[t], n_step[t]
-        for s in range(count):
-            if steps[s] == NOWHERE:
-                sums[s] = discounts[s] = taken[s] = 0
-            else:
-                sums[s], discounts[s], taken[s], _ = _n_step_sum(g, cells, steps[s], newest, gamma)
+    for s in range(count):  # near its start, a trajectory's frames are in the side store
+        first = first_rows[s]
+        for t in range(max(start, first), min(stop, first + g.frames, stop_rows[s] + 1)):
+            age = cells[_slot_of_row(g, slots[s], first)].age + t - first
+            _locate_obs(g, cells, _slot_of_row(g, slots[s], t - 1), age, refs, 1, t * count + s)
 
 
 @kernel

@@ -1,3 +1,5 @@
+import copy
+import functools
 import multiprocessing
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +10,9 @@ import torch
 
 import storages
 from benchmarks.durability import soak
-from storages import EREBuffer
-from tests.helpers import make
+from storages import EREBuffer, Sequences
+from tests.helpers import assert_same, make
+from tests.world import World
 
 
 @pytest.fixture
@@ -51,14 +54,31 @@ def test_a_learner_never_sees_a_half_written_row(eager_switching, placement, tmp
     assert buffer.item_ids().tolist() == [598, 599, 600]
 
 
+@pytest.mark.parametrize("alpha", [0, 0.6])
+@pytest.mark.parametrize("sequences", [None, Sequences(5, 3, 2)])
+def test_a_large_batch_is_the_same_on_any_number_of_threads(sequences, alpha, request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    rng = np.random.default_rng(0)
+    options = {"n_step": 3, "frame_stack": {"pixels": 3}, "sequences": sequences, "alpha": alpha}
+    buffer = make(EREBuffer, 300, 3, "next_step", **options)
+    World(rng, 3, "next_step", frames=3, end_rate=0.1).feed(buffer, rows=170)
+    buffer.update_priorities(buffer.item_ids(), rng.exponential(size=buffer.num_items))
+
+    batches = []
+    for threads in 1, 2, 3, 4:
+        torch.set_num_threads(threads)
+        batches.append(copy.deepcopy(buffer).sample(1531))
+        assert_same(batches[0], batches[-1])
+
+
 def test_a_forked_child_samples_large_batches():
     def sample():
-        batch = buffer.sample(200)
+        batch = buffer.sample(2000)
         sys.exit(0 if (batch.obs.numpy() == 7).all() else 1)
 
-    buffer = make()
+    buffer = make(EREBuffer, alpha=0.6)
     add_constant(buffer, 7)
-    buffer.sample(200)  # starts the parent's threads
+    buffer.sample(2000)  # starts the parent's threads
     child = multiprocessing.get_context("fork").Process(target=sample, daemon=True)
     child.start()
     child.join(30)
