@@ -11,7 +11,7 @@ from storages.blocks import Layout
 from storages.checkpoint import Archive, FilePath
 from storages.copies import NOWHERE, Move, as_table
 from storages.fields import Declaration, Field, copy_checked, declare
-from storages.memory import HostMemory
+from storages.memory import Gather, HostMemory
 from storages.ring import Cursor, last_occurrences
 from storages.saving import Saveable
 from storages.schema import with_defaults
@@ -25,6 +25,7 @@ class _Column:
         self.table = memory.allocate(size, field.nbytes)
         self._moves = as_table([Move(0, 0, field.nbytes, 0, field.nbytes)])
         self._row = self._new_block(())
+        self._batch_size = 0
 
     def _new_block(self, lead: tuple[int, ...]) -> tuple[Any, list[Any]]:
         return self._memory.new_block(Layout([self.field], [lead]))
@@ -35,12 +36,20 @@ class _Column:
         return block
 
     def write(self, block: Any, slots: np.ndarray) -> None:
-        refs = slots.reshape(1, -1)
-        self._memory.scatter(block, self.table, self.table, refs, self._moves, 0, slots.size)
+        """Copy a staged block to `[1, n]` slots."""
+        self._memory.scatter(block, self.table, self.table, slots, self._moves, 0, slots.size)
+
+    def gatherer(self, lead: tuple[int, ...], device: torch.device) -> Gather:
+        return self._memory.gatherer(Layout([self.field], [lead]), self._moves, device)
 
     def read(self, slots: np.ndarray, device: torch.device) -> torch.Tensor:
-        gather = self._memory.gatherer(Layout([self.field], [slots.shape]), self._moves, device)
-        return gather(self.table, self.table, slots.reshape(1, -1))[0]
+        return self.gatherer(slots.shape, device)(self.table, self.table, slots.reshape(1, -1))[0]
+
+    def read_batch(self, slots: np.ndarray, device: torch.device) -> torch.Tensor:
+        """`read` for `[1, n]` slots, where n is likely to come again."""
+        if self._batch_size != slots.size:
+            self._gather, self._batch_size = self.gatherer((slots.size,), device), slots.size
+        return self._gather(self.table, self.table, slots)[0]
 
 
 class Ring(Saveable):
@@ -83,17 +92,11 @@ class Ring(Saveable):
     def store(self, /, **columns: Any) -> None:
         """Add one row, or raise and store nothing. A column left out gets its default."""
         with self._lock:
-            values = with_defaults(self._defaults, columns, self._lead)
-            names = (self._columns or values).keys() | self._declared.keys()
-            faults = [f"{name} is left out, and has no default" for name in names - values.keys()]
-            faults += [f"{name} is new; see initialize_buffer" for name in values.keys() - names]
-            if faults or not values:
-                raise ValueError(f"cannot store this row: {'; '.join(faults) or 'it is empty'}")
-            stored = self._columns or self._new_columns(
-                [Field.infer(n, v, self._lead, self._declared.get(n)) for n, v in values.items()]
-            )
-            blocks = [column.stage(values[name]) for name, column in stored.items()]
-            slot = np.array([self._cursor.end % self.size])
+            row, stored = with_defaults(self._defaults, columns, self._lead), self._columns
+            if not row or row.keys() != stored.keys():
+                stored = self._columns_for(row)
+            blocks = [column.stage(row[name]) for name, column in stored.items()]
+            slot = np.array([[self._cursor.end % self.size]])
             for column, block in zip(stored.values(), blocks):
                 column.write(block, slot)
             self._columns = stored
@@ -112,7 +115,7 @@ class Ring(Saveable):
                 added = self._new_columns([Field(name, found or torch.float32, sizes or ())])
                 if filling is not None:
                     block = added[name].stage(filling.expand(added[name].field.shape))
-                    for slot in np.arange(self._cursor.used_slots)[:, None]:
+                    for slot in np.arange(self._cursor.used_slots).reshape(-1, 1, 1):
                         added[name].write(block, slot)
                 self._columns |= added
             self._declare(self._declared | declared)
@@ -137,7 +140,11 @@ class Ring(Saveable):
         with self._lock:
             if not len(self):
                 raise ValueError("the ring is empty")
-            return self.take(self._generator.integers(len(self), size=checks.integer("n", n)))
+            rows = self._generator.integers(len(self), size=(1, checks.integer("n", n)))
+            slots, device = (self._cursor.start + rows) % self.size, self.device
+            return {
+                name: column.read_batch(slots, device) for name, column in self._columns.items()
+            }
 
     def get_values(self, name: str, indices: Any = slice(None)) -> torch.Tensor:
         """One column at these rows."""
@@ -149,7 +156,7 @@ class Ring(Saveable):
         with self._lock:
             column, slots = self._column(name), self._slots(indices)
             block, flat = column.stage(values, slots.shape), slots.ravel()
-            column.write(block, np.where(last_occurrences(flat), flat, NOWHERE))
+            column.write(block, np.where(last_occurrences(flat), flat, NOWHERE)[None])
 
     def reset(self) -> None:
         """Forget every row, and keep the columns."""
@@ -168,6 +175,17 @@ class Ring(Saveable):
         self._declared = declared
         self._defaults = {n: d.default for n, d in declared.items() if d.default is not None}
         self._settings["fields"] = {name: d.to_json() for name, d in declared.items()}
+
+    def _columns_for(self, row: dict[str, Any]) -> dict[str, _Column]:
+        """The columns of the first row. A later row that gets here has the wrong names."""
+        names = (self._columns or row).keys() | self._declared.keys()
+        faults = [f"{name} is left out, and has no default" for name in names - row.keys()]
+        faults += [f"{name} is new; see initialize_buffer" for name in row.keys() - names]
+        if faults or not row:
+            raise ValueError(f"cannot store this row: {'; '.join(faults) or 'it is empty'}")
+        return self._new_columns(
+            [Field.infer(n, value, self._lead, self._declared.get(n)) for n, value in row.items()]
+        )
 
     def _new_columns(self, fields: list[Field]) -> dict[str, _Column]:
         rows = [Field(field.name, field.dtype, self._lead + field.shape) for field in fields]
