@@ -14,14 +14,18 @@ from benchmarks.worker import Worker
 from benchmarks.workloads import Workload
 
 PEERS = ("cpprb", "tianshou", "flashbax", "stable_baselines3", "torchrl")
+Suite = Literal["core", "sequences", "pixels", "range", "bulk"]
 Row = tuple[Workload, str, tuple[int, ...]]
 
 _ONE, _EIGHT, _PIXELS = Workload(), Workload(envs=8), Workload(20_000, kind="pixels")
-_PEERS_OPERATION = {"per_ere_sample": "per_sample"}  # no peer has ERE
+# What the peers do in place of an operation that they lack.
+_PEERS_OPERATION = {"per_ere_sample": "per_sample", "ring_sample": "sample", "ring_store": "add"}
 
 
 def _rows(workload: Workload, operations: str, *sizes: int) -> list[Row]:
-    return [(workload, name, () if "add" in name else sizes) for name in operations.split()]
+    """Operations that read batches get the sizes."""
+    names = operations.split()
+    return [(workload, name, sizes if name.endswith(("sample", "get")) else ()) for name in names]
 
 
 _ALL = "sample n_step_sample per_sample per_ere_sample add per_add"
@@ -34,8 +38,14 @@ SUITES = {
         *_rows(_ONE, _SEQUENCES, 64, 120),
         *_rows(_EIGHT, _SEQUENCES, 32, 16),
         *_rows(Workload(10_000_000, 8), _SEQUENCES, 64, 120),
+        *_rows(Workload(250_000, 32, "dict"), _SEQUENCES, 16, 64),
+        *_rows(Workload(20_000, 4, "pixels"), _SEQUENCES, 8, 30),
     ],
-    "pixels": _rows(_PIXELS, _USUAL, 32) + _rows(_PIXELS, "sample per_sample", 512),
+    "pixels": [
+        *_rows(_PIXELS, _USUAL, 32),
+        *_rows(_PIXELS, "sample per_sample", 512),
+        *_rows(Workload(40_000, 16, "pixels", torch_inputs=True), _USUAL, 128),
+    ],
     "range": [
         *_rows(Workload(10_000, kind="tiny"), _USUAL, 32),
         *_rows(Workload(10_000_000, 16, "tiny"), "sample per_sample per_add", 256),
@@ -43,6 +53,13 @@ SUITES = {
         *_rows(Workload(envs=128, torch_inputs=True), _USUAL, 4096),
         *_rows(Workload(300_000, 4, "dict"), _USUAL, 512),
         *_rows(Workload(200_000, 2, "wide"), _USUAL, 1024),
+        *_rows(Workload(100_000, 32), "sample per_sample", 128),
+        *_rows(Workload(2_000_000, 512, "dict"), _USUAL, 8192),
+    ],
+    "bulk": [
+        *_rows(Workload(300_000, 8), "get extend save load", 256),
+        *_rows(Workload(5000, kind="pixels"), "get extend save load", 32),
+        *_rows(Workload(200_000), "ring_sample ring_store", 256),
     ],
 }
 
@@ -71,9 +88,7 @@ def _measure(workers: dict[str, Worker], row: Row) -> dict[str, float]:
 
 
 def main(
-    suites: tyro.conf.Positional[tuple[Literal["core", "sequences", "pixels", "range"], ...]] = (
-        "core",
-    ),
+    suites: tyro.conf.Positional[tuple[Suite, ...]] = ("core",),
     peers: tuple[str, ...] = PEERS,
     only: str = "",
     environments: Path = Path(),

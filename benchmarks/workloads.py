@@ -1,9 +1,13 @@
 """The data that every contestant stores. It needs only NumPy, so any environment can run it."""
 
+import atexit
 import functools
 import itertools
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -121,3 +125,17 @@ def endless(workload: Workload, prepare: Callable[[Steps], Any]) -> Iterator[Any
 def errors(*shape: int) -> np.ndarray:
     """Positive errors, as a learner would report them."""
     return np.random.default_rng(1).exponential(size=shape).astype(np.float32) + 1e-3
+
+
+def scattered(workload: Workload, count: int) -> Iterator[np.ndarray]:
+    """Batches of random places in a buffer, too many for a cache to hold what is there."""
+    places = np.random.default_rng(2).integers(workload.capacity, size=(2**20 // count, count))
+    return itertools.cycle(places)
+
+
+@functools.cache
+def saved(name: str) -> Path:
+    """A path to save to, which is removed when the process ends."""
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    return Path(folder, name)

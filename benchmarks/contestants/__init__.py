@@ -9,3 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 Calls = dict[str, Callable[[], Any]]
+
+
+def after(saving: Calls, loading: Calls) -> Calls:
+    """`loading`, once `saving` has written what it reads."""
+    for call in saving.values():
+        call()
+    return loading

@@ -1,9 +1,10 @@
+from functools import partial
 from typing import Any
 
 import cpprb
 
-from benchmarks.contestants import Calls
-from benchmarks.workloads import Workload, by_env, endless, episode, errors
+from benchmarks.contestants import Calls, after
+from benchmarks.workloads import Workload, by_env, endless, episode, errors, saved
 
 
 def _full(kind: Any, workload: Workload) -> dict[str, Any]:
@@ -50,3 +51,18 @@ def add(workload: Workload) -> Calls:
 
 def per_add(workload: Workload) -> Calls:
     return _adding(cpprb.PrioritizedReplayBuffer, workload)
+
+
+def extend(workload: Workload) -> Calls:
+    columns, buffers = by_env(episode(workload)).columns(), _full(cpprb.ReplayBuffer, workload)
+    return {name: partial(buffer.add, **columns) for name, buffer in buffers.items()}
+
+
+def save(workload: Workload) -> Calls:
+    buffer = _full(cpprb.ReplayBuffer, workload).popitem()[1]  # the one that stores least
+    return {"": lambda: buffer.save_transitions(saved("cpprb.npz"))}
+
+
+def load(workload: Workload) -> Calls:
+    buffer = _full(cpprb.ReplayBuffer, workload).popitem()[1]
+    return after(save(workload), {"": lambda: buffer.load_transitions(saved("cpprb.npz"))})

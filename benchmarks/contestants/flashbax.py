@@ -78,6 +78,19 @@ def _adding(workload: Workload, prioritized: bool) -> Calls:
     return {"": call}
 
 
+def extend(workload: Workload) -> Calls:
+    buffer, state = _full(workload, 2, 1, 1, False)
+    steps = episode(workload).map(lambda leaf: leaf.swapaxes(0, 1).copy())
+    columns, add_rows = steps.columns(with_next_obs=False), jax.jit(buffer.add, donate_argnums=0)
+
+    def call() -> None:
+        nonlocal state
+        state = add_rows(state, columns)
+        state.current_index.block_until_ready()
+
+    return {"": call}
+
+
 def add(workload: Workload) -> Calls:
     return _adding(workload, prioritized=False)
 

@@ -3,9 +3,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.contestants import Calls
-from benchmarks.workloads import FRAMES, Steps, Workload, bare, endless, episode, errors
-from storages import EREBuffer, PERBuffer, ReplayBuffer, Sequences
+import storages
+from benchmarks.contestants import Calls, after
+from benchmarks.workloads import (
+    FRAMES,
+    Steps,
+    Workload,
+    bare,
+    endless,
+    episode,
+    errors,
+    saved,
+    scattered,
+)
+from storages import EREBuffer, PERBuffer, ReplayBuffer, Ring, Sequences
 
 
 def arguments(steps: Steps) -> tuple[Any, ...]:
@@ -72,6 +83,43 @@ def sequence_sample(workload: Workload, count: int, rows: int) -> Calls:
 
 def per_sequence_sample(workload: Workload, count: int, rows: int) -> Calls:
     return _learning(full(PERBuffer, workload, sequences=_sequences(rows)), count)
+
+
+def get(workload: Workload, batch_size: int) -> Calls:
+    buffer, places = full(ReplayBuffer, workload), scattered(workload, batch_size)
+    oldest = int(buffer.item_ids()[0])
+    return {"": lambda: buffer.get(oldest + next(places))}
+
+
+def extend(workload: Workload) -> Calls:
+    buffer, steps = full(ReplayBuffer, workload), arguments(episode(workload))
+    return {"": lambda: buffer.extend(*steps)}
+
+
+def save(workload: Workload) -> Calls:
+    buffer = full(ReplayBuffer, workload)
+    return {"": lambda: buffer.save(saved("relive"))}
+
+
+def load(workload: Workload) -> Calls:
+    return after(save(workload), {"": lambda: storages.load(saved("relive"))})
+
+
+def _full_ring(workload: Workload) -> tuple[Ring, Any]:
+    ring, rows = Ring(workload.capacity), endless(workload, lambda r: r.map(np.squeeze).columns())
+    for _ in range(workload.capacity):
+        ring.store(**next(rows))
+    return ring, rows
+
+
+def ring_sample(workload: Workload, batch_size: int) -> Calls:
+    ring, _ = _full_ring(workload)
+    return {"": lambda: ring.sample(batch_size)}
+
+
+def ring_store(workload: Workload) -> Calls:
+    ring, rows = _full_ring(workload)
+    return {"": lambda: ring.store(**next(rows))}
 
 
 def cold_copy(workload: Workload, count: int, rows: int | None = None) -> Calls:

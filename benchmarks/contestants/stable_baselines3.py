@@ -1,11 +1,12 @@
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common import buffers
+from stable_baselines3.common import buffers, save_util
 
-from benchmarks.contestants import Calls
-from benchmarks.workloads import ACTIONS, Workload, bare, endless, episode, tile
+from benchmarks.contestants import Calls, after
+from benchmarks.workloads import ACTIONS, Workload, bare, endless, episode, saved, tile
 
 
 def _full(workload: Workload, kind: Any = buffers.ReplayBuffer, **options: Any) -> Any:
@@ -61,3 +62,13 @@ def add(workload: Workload) -> Calls:
         return lambda: buffer.add(*next(rows), infos)
 
     return {name: call(buffer) for name, buffer in _configurations(workload).items()}
+
+
+def save(workload: Workload) -> Calls:
+    buffers = _configurations(workload).items()
+    return {name: partial(save_util.save_to_pkl, saved(f"{name}.pkl"), b) for name, b in buffers}
+
+
+def load(workload: Workload) -> Calls:
+    saving = save(workload)
+    return after(saving, {n: partial(save_util.load_from_pkl, saved(f"{n}.pkl")) for n in saving})

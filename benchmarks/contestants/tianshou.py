@@ -3,8 +3,19 @@ from typing import Any
 import numpy as np
 from tianshou import data
 
-from benchmarks.contestants import Calls
-from benchmarks.workloads import Steps, Workload, bare, by_env, endless, episode, errors, tile
+from benchmarks.contestants import Calls, after
+from benchmarks.workloads import (
+    Steps,
+    Workload,
+    bare,
+    by_env,
+    endless,
+    episode,
+    errors,
+    saved,
+    scattered,
+    tile,
+)
 
 _PER = {"alpha": 0.6, "beta": 0.4}
 
@@ -60,3 +71,20 @@ def add(workload: Workload) -> Calls:
 def per_add(workload: Workload) -> Calls:
     kinds = data.PrioritizedReplayBuffer, data.PrioritizedVectorReplayBuffer
     return _adding(*kinds, workload, **_PER)
+
+
+def get(workload: Workload, batch_size: int) -> Calls:
+    buffer = _fill(data.ReplayBuffer(workload.capacity), workload)
+    places = scattered(workload, batch_size)
+    return {"": lambda: buffer[next(places)]}
+
+
+def save(workload: Workload) -> Calls:
+    buffer = _fill(data.ReplayBuffer(workload.capacity), workload)
+    return {"": lambda: buffer.save_hdf5(str(saved("tianshou.hdf5")))}
+
+
+def load(workload: Workload) -> Calls:
+    return after(
+        save(workload), {"": lambda: data.ReplayBuffer.load_hdf5(str(saved("tianshou.hdf5")))}
+    )

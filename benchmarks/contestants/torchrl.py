@@ -5,8 +5,8 @@ import torch
 from tensordict import TensorDict
 from torchrl import data
 
-from benchmarks.contestants import Calls
-from benchmarks.workloads import Steps, Workload, by_env, endless, episode, errors
+from benchmarks.contestants import Calls, after
+from benchmarks.workloads import Steps, Workload, by_env, endless, episode, errors, saved, scattered
 
 logging.getLogger("torchrl").setLevel(logging.ERROR)
 _PER = {"alpha": 0.6, "beta": 0.4}
@@ -70,3 +70,23 @@ def add(workload: Workload) -> Calls:
 
 def per_add(workload: Workload) -> Calls:
     return _adding(_full(workload, data.PrioritizedSampler(workload.capacity, **_PER)), workload)
+
+
+def get(workload: Workload, batch_size: int) -> Calls:
+    buffer, places = _full(workload), scattered(workload, batch_size)
+    return {"": lambda: buffer[torch.from_numpy(next(places))]}
+
+
+def extend(workload: Workload) -> Calls:
+    buffer, steps = _full(workload), _tensors(by_env(episode(workload)))
+    return {"": lambda: buffer.extend(steps)}
+
+
+def save(workload: Workload) -> Calls:
+    buffer = _full(workload)
+    return {"": lambda: buffer.dumps(saved("torchrl"))}
+
+
+def load(workload: Workload) -> Calls:
+    buffer = _full(workload)
+    return after(save(workload), {"": lambda: buffer.loads(saved("torchrl"))})
