@@ -196,13 +196,8 @@ _CHECKS: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("tau", "eta"), (checks.positive, 1)),
     **dict.fromkeys(("alpha", "checkpoint_seconds"), (checks.number, 0)),
 }
-_AS_TEXT = (
-    "out",
-    "scratch_dir",
-    "prefill",
-    "device",
-    "storage_device",
-)  # Python callers may pass objects
+# Callers in Python may pass these as a Path or a torch.device.
+_AS_TEXT = ("out", "scratch_dir", "prefill", "device", "storage_device")
 _FREE_ON_RESUME = {
     *("steps", "out", "resume", "device", "storage_device", "scratch_dir", "threads", "compile"),
     *("eval_every", "eval_episodes", "checkpoint_seconds", "progress", "shards", "ray_address"),

@@ -165,7 +165,7 @@ class Trainer:
     def train(self, run: Run, signals: list[int]) -> dict[str, Any]:
         """Train to the last step, or until `signals` has an entry."""
         if learner := run.read_checkpoint():
-            self._restore(learner)
+            self._restore(run, learner)
         settings, algorithm, progress = self.settings, self.algorithm, self.progress
         run.write_settings(dataclasses.replace(settings, out=str(run.folder)))
         run.write_metrics(progress.metrics)
@@ -262,8 +262,13 @@ class Trainer:
         title = f"{settings.algorithm.upper()} on {settings.env}, {type(self.buffer).__name__}"
         plot_run(self.progress.metrics, title, run.folder / "curve.png")
 
-    def _restore(self, learner: dict[str, Any]) -> None:
-        self.algorithm.load_state_dict(learner["algorithm"])
+    def _restore(self, run: Run, learner: dict[str, Any]) -> None:
+        try:
+            self.algorithm.load_state_dict(learner["algorithm"])
+        except (RuntimeError, ValueError):
+            raise ValueError(
+                f"the checkpoint in {run.folder} does not fit its settings.json and env"
+            ) from None
         self.progress = _Progress(**learner["progress"])
         torch.set_rng_state(learner["generator"])
 

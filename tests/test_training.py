@@ -3,11 +3,13 @@
 import dataclasses
 import json
 import os
+import shutil
 import signal
 import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -127,6 +129,30 @@ def test_a_finished_run_can_be_extended_but_not_changed(tmp_path):
     with pytest.raises(ValueError, match="n_step=5"):
         train(dataclasses.replace(resume, n_step=5))
     assert train(dataclasses.replace(resume, steps=400))["updates"] == 75
+
+
+@pytest.mark.parametrize(("algorithm", "its_return"), [("dqn", 8), ("sac", -1175.8)])
+def test_a_run_in_format_version_1_acts_as_it_did_and_goes_on(tmp_path, algorithm, its_return):
+    folder = shutil.copytree(Path(__file__).parent / "formats" / f"{algorithm}-1", tmp_path / "run")
+    before = json.loads((folder / "result.json").read_text())
+    env = Run(folder).read_settings().env
+    assert evaluate(folder, episodes=1) == pytest.approx([its_return], rel=1e-3)
+
+    after = train(Settings(algorithm, env, out=folder, resume=True, steps=before["steps"] + 8))
+    assert after["updates"] == before["updates"] + 8
+    learner = Run(folder).read_checkpoint()
+    assert learner["algorithm"]["_extra_state"]["optimizers"][0] == after["updates"]
+
+
+def test_a_checkpoint_that_no_longer_fits_its_settings_is_refused_and_kept(tmp_path):
+    first = run(tmp_path, steps=20)
+    saved, resume = Run(first["run"]), Settings("dqn", "CartPole-v1", out=first["run"], resume=True)
+    settings = saved.read_settings()
+    saved.write_settings(dataclasses.replace(settings, hidden=(5,)))
+    with pytest.raises(ValueError, match="does not fit its settings"):
+        train(resume)
+    saved.write_settings(settings)
+    assert train(resume) == first
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
