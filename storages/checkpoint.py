@@ -171,6 +171,5 @@ def _pieces(array: Any) -> tuple[torch.Tensor, ...]:
     flat = array.reshape(-1)
     if not len(flat):
         return ()
-    return (torch.from_numpy(flat.view(np.uint8)) if isinstance(flat, np.ndarray) else flat).split(
-        _CHUNK_BYTES
-    )
+    tensor = torch.from_numpy(flat.view(np.uint8)) if isinstance(flat, np.ndarray) else flat
+    return tensor.split(_CHUNK_BYTES)

@@ -26,8 +26,8 @@ from storages.threads import share
 
 NOWHERE = ~0
 
-_TILE_BYTES = 768
-_LOOK_AHEAD = 12  # items whose records are loading while one is copied
+_TILE_BYTES = 6000
+_LOOK_AHEAD = 24  # items whose records are loading while one is copied
 
 
 class Move(NamedTuple):

@@ -85,7 +85,7 @@ class Payload:
         index_nbytes: int,
     ) -> None:
         self.schema, self.memory = schema, memory
-        self.depths = _leaf_depths(schema.obs.fields, depths)
+        self.depths = leaf_depths(schema.obs.fields, depths)
         self.num_frames = max(depths.values(), default=1)
         self.step_fields = schema.action.fields + schema.extras.fields
         frames = [field.nbytes // k for field, k in zip(schema.obs.fields, self.depths)]
@@ -148,7 +148,8 @@ def _whole_moves(
     return [Move(ref, offset, f.nbytes, span.start, f.nbytes) for f, offset, span in parts]
 
 
-def _leaf_depths(fields: Sequence[Field], depths: Mapping[str, int]) -> list[int]:
+def leaf_depths(fields: Sequence[Field], depths: Mapping[str, int]) -> list[int]:
+    """How many frames each leaf of the observation holds."""
     names = [field.name for field in fields]
     for name in depths.keys() - {"obs", *names}:
         raise ValueError(f"frame_stack names {name}, but the observation has only {names}")

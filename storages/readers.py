@@ -97,11 +97,7 @@ class RolloutReader(Reader):
         for target, column in zip(block.arrays, estimates.T):
             target[...] = column
         windows.plan_steps(self._steps.geometry, self._steps.cells, ids, self._refs)
-        values: Any = (
-            *self._gather_steps(),
-            *self._estimates.deliver(block),
-            torch.from_numpy(ids),
-        )
+        values: Any = *self._gather_steps(), *self._estimates.deliver(block), torch.from_numpy(ids)
         return RolloutBatch(*values)
 
 
@@ -131,15 +127,9 @@ class SequenceReader(Reader):
         )  # fmt: skip
         state = None
         if payload.has_states:
-            leaves = self._gather_state(
-                payload.states.table, payload.states.table, self._state_refs
-            )
+            table = payload.states.table
+            leaves = self._gather_state(table, table, self._state_refs)
             state = payload.schema.state.spec.unflatten(leaves)
-        values: Any = (
-            *self._gather_steps(),
-            state,
-            *self._plans.deliver(plan),
-            torch.from_numpy(ids),
-            ck,
-        )
+        idxs = torch.from_numpy(ids)
+        values: Any = *self._gather_steps(), state, *self._plans.deliver(plan), idxs, ck
         return SequenceBatch(*values)

@@ -134,7 +134,7 @@ class StepBuffer(Saveable):
 
     @property
     def autoreset(self) -> str:
-        """ "next_step", "same_step" or "disabled"."""
+        """When the envs reset: at the "next_step", in the "same_step", or "disabled" for never."""
         return self._steps.envs.autoreset
 
     @property

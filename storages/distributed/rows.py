@@ -10,7 +10,7 @@ import torch
 
 from storages.distributed.packing import Packed, pack, unpack
 from storages.fields import copy_checked, declare, wrap
-from storages.frames import stack_depths
+from storages.frames import leaf_depths, stack_depths
 from storages.schema import Schema, qualify, with_defaults
 from storages.staging import copy_signal
 from storages.timeline import SIGNALS
@@ -37,12 +37,12 @@ class Rows:
         self._inlets = [(c, c.shape[1:], c.dtype, f.name) for c, f in zip(self._columns, fields)]
         self._signals = np.zeros((len(SIGNALS), self._most, *lead))
         self._signal_rows = [[rows[r, ...] for r in range(self._most)] for rows in self._signals]
-        self._num_proc, depths = envs.num_proc, stack_depths(options.get("frame_stack", 1))
+        self._num_proc, leaves = envs.num_proc, self._schema.obs.fields
+        depths = leaf_depths(leaves, stack_depths(options.get("frame_stack", 1)))
         self._packed = {
             index: depth
-            for index, field in enumerate(self._schema.obs.fields)
-            if (depth := depths.get(field.name, depths.get("obs", 1))) > 1
-            or field.nbytes >= _MIN_PACKED_BYTES
+            for index, (field, depth) in enumerate(zip(leaves, depths))
+            if depth > 1 or field.nbytes >= _MIN_PACKED_BYTES
         }
         self._infos: list[Any] = []
         self.count = 0

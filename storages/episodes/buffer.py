@@ -1,6 +1,5 @@
 """Storing, rewriting and reading whole episodes, under the names of memmap-replay-buffer."""
 
-import json
 from collections import namedtuple
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -53,29 +52,11 @@ class EpisodeBuffer:
             raise ValueError("a read-only buffer cannot overwrite its folder")
         if read_only:
             self._files = files.open_for_reading(self.folder)
-            _check_match(self.folder, self._files.description, wanted)
+            self._files.check_match(wanted)
         else:
-            self._files = self._open_for_writing(wanted, overwrite)
+            self._files, self._lock = files.open_for_writing(self.folder, wanted, overwrite)
         self._memory: Any = namedtuple("Memory", self._fields, rename=True)  # type: ignore[misc]
         self._discard_open_episodes()
-
-    def _open_for_writing(self, wanted: Description, overwrite: bool) -> EpisodeFiles:
-        folder = self.folder
-        folder.mkdir(parents=True, exist_ok=True)
-        self._lock = files.lock_for_writing(folder)
-        try:
-            is_new = not (folder / files.DESCRIPTION).exists()
-            if is_new and not overwrite and (folder / "metadata.pkl").exists():
-                raise ValueError(f"{folder} is memmap-replay-buffer's; copy it to a new folder")
-            if overwrite or (is_new and not files.holds_episodes(folder)):
-                files.create(folder, wanted)
-            opened = EpisodeFiles(folder, "r+")
-            _check_match(folder, opened.description, wanted)
-            opened.recover()
-        except BaseException:
-            self._lock.release()
-            raise
-        return opened
 
     @classmethod
     def from_folder(cls, folder: FilePath, read_only: bool = False) -> Self:
@@ -326,13 +307,8 @@ class EpisodeBuffer:
         datasets.chosen("the step", values, allowed)
         given = {name: value for name, value in values.items() if value is not None}
         if count is None:
-            return {
-                name: shapes.fit(self._field(name), value, ())[None]
-                for name, value in given.items()
-            }
-        return {
-            name: shapes.fit(self._field(name), value, (count,)) for name, value in given.items()
-        }
+            return {n: shapes.fit(self._field(n), value, ())[None] for n, value in given.items()}
+        return {n: shapes.fit(self._field(n), value, (count,)) for n, value in given.items()}
 
     def _field(self, name: str) -> Field:
         return datasets.chosen("the episode", [name], self._files.fields)[name]
@@ -348,13 +324,3 @@ class EpisodeBuffer:
             raise ValueError(
                 f"indices must name some of the {len(self)} episodes: {error}"
             ) from None
-
-
-def _check_match(folder: Path, stored: Description, wanted: Description) -> None:
-    theirs, ours = stored.to_json(), wanted.to_json()
-    for name in theirs:
-        if json.dumps(theirs[name], sort_keys=True) != json.dumps(ours[name], sort_keys=True):
-            raise ValueError(
-                f"{folder} was made with {name}={theirs[name]}, not {ours[name]}; open it with "
-                "from_folder, or discard its episodes with overwrite=True"
-            )

@@ -104,7 +104,7 @@ def _complete(fields: Any) -> dict[str, Declaration]:
     return complete
 
 
-def create(folder: Path, description: Description) -> None:
+def _create(folder: Path, description: Description) -> None:
     """Replace a folder's episode files with empty ones. Its other files stay."""
     old = [folder / DESCRIPTION, *folder.glob("episodes-*.npy")]
     forms = description.arrays()
@@ -122,7 +122,7 @@ def create(folder: Path, description: Description) -> None:
         file.write(json.dumps(header | description.to_json()).encode())
 
 
-def holds_episodes(folder: Path) -> bool:
+def _holds_episodes(folder: Path) -> bool:
     """Whether a folder's index counts an episode, whatever became of its description."""
     index = folder / "episodes-index.npy"
     return index.exists() and index.stat().st_size > 0 and bool(np.load(index, "r")[_STORED])
@@ -151,6 +151,16 @@ class EpisodeFiles:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return open_for_reading, (self.folder,)
+
+    def check_match(self, wanted: Description) -> None:
+        """Refuse a folder that was made with other sizes or fields."""
+        theirs, ours = self.description.to_json(), wanted.to_json()
+        for name in theirs:
+            if json.dumps(theirs[name], sort_keys=True) != json.dumps(ours[name], sort_keys=True):
+                raise ValueError(
+                    f"{self.folder} was made with {name}={theirs[name]}, not {ours[name]}; open it "
+                    "with from_folder, or discard its episodes with overwrite=True"
+                )
 
     @property
     def num_stored(self) -> int:
@@ -228,7 +238,7 @@ class EpisodeFiles:
         raise RuntimeError(f"the episodes in {self.folder} were cleared, or keep being replaced")
 
 
-def lock_for_writing(folder: Path, wait: float = 0.2) -> FileLock:
+def _lock_for_writing(folder: Path, wait: float = 0.2) -> FileLock:
     """The one writer's lock, which ends with its process. A reader may hold it for a moment."""
     lock = FileLock(folder / "episodes.lock", thread_local=False)
     try:
@@ -242,10 +252,31 @@ def lock_for_writing(folder: Path, wait: float = 0.2) -> FileLock:
 
 def _has_writer(folder: Path) -> bool:
     try:
-        lock_for_writing(folder, wait=0).release()
+        _lock_for_writing(folder, wait=0).release()
     except OSError as error:  # such as a folder that nobody can write to
         return isinstance(error, BlockingIOError)
     return False
+
+
+def open_for_writing(
+    folder: Path, wanted: Description, overwrite: bool
+) -> tuple[EpisodeFiles, FileLock]:
+    """The writer and its lock. It makes the files if need be, and finishes a killed writer's."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = _lock_for_writing(folder)
+    try:
+        is_new = not (folder / DESCRIPTION).exists()
+        if is_new and not overwrite and (folder / "metadata.pkl").exists():
+            raise ValueError(f"{folder} is memmap-replay-buffer's; copy it to a new folder")
+        if overwrite or (is_new and not _holds_episodes(folder)):
+            _create(folder, wanted)
+        files = EpisodeFiles(folder, "r+")
+        files.check_match(wanted)
+        files.recover()
+    except BaseException:
+        lock.release()
+        raise
+    return files, lock
 
 
 def open_for_reading(folder: Path) -> EpisodeFiles:
