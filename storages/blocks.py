@@ -44,11 +44,12 @@ class Block:
     def __init__(self, layout: Layout, data: np.ndarray) -> None:
         self.data = data
         self.arrays = tuple(layout.arrays(data))
-        self._own_references = sum(map(sys.getrefcount, self.arrays))
+        self._held = (*self.arrays, data.base)  # a view of a view holds the owner of the bytes
+        self._own_references = sum(map(sys.getrefcount, self._held))
 
     def is_idle(self) -> bool:
-        """Whether no tensor uses these arrays any more. Each holds a reference to its array."""
-        return sum(map(sys.getrefcount, self.arrays)) == self._own_references
+        """Whether no tensor uses these bytes any more. Each holds a reference to its array."""
+        return sum(map(sys.getrefcount, self._held)) == self._own_references
 
 
 class Outlet:

@@ -25,7 +25,8 @@ class _Column:
         self.table = memory.allocate(size, field.nbytes)
         self._moves = as_table([Move(0, 0, field.nbytes, 0, field.nbytes)])
         self._row = self._new_block(())
-        self._batch_size = 0
+        self._kept_size = 0
+        self._kept: Gather
 
     def _new_block(self, lead: tuple[int, ...]) -> tuple[Any, list[Any]]:
         return self._memory.new_block(Layout([self.field], [lead]))
@@ -39,17 +40,17 @@ class _Column:
         """Copy a staged block to `[1, n]` slots."""
         self._memory.scatter(block, self.table, self.table, slots, self._moves, 0, slots.size)
 
-    def gatherer(self, lead: tuple[int, ...], device: torch.device) -> Gather:
+    def _gatherer(self, lead: tuple[int, ...], device: torch.device) -> Gather:
         return self._memory.gatherer(Layout([self.field], [lead]), self._moves, device)
 
     def read(self, slots: np.ndarray, device: torch.device) -> torch.Tensor:
-        return self.gatherer(slots.shape, device)(self.table, self.table, slots.reshape(1, -1))[0]
+        return self._gatherer(slots.shape, device)(self.table, self.table, slots.reshape(1, -1))[0]
 
-    def read_batch(self, slots: np.ndarray, device: torch.device) -> torch.Tensor:
-        """`read` for `[1, n]` slots, where n is likely to come again."""
-        if self._batch_size != slots.size:
-            self._gather, self._batch_size = self.gatherer((slots.size,), device), slots.size
-        return self._gather(self.table, self.table, slots)[0]
+    def read_reusing(self, slots: np.ndarray, device: torch.device) -> torch.Tensor:
+        """`read` for `[1, n]` slots, into the memory of an earlier result that is out of use."""
+        if self._kept_size != slots.size:
+            self._kept, self._kept_size = self._gatherer((slots.size,), device), slots.size
+        return self._kept(self.table, self.table, slots)[0]
 
 
 class Ring(Saveable):
@@ -143,7 +144,7 @@ class Ring(Saveable):
             rows = self._generator.integers(len(self), size=(1, checks.integer("n", n)))
             slots, device = (self._cursor.start + rows) % self.size, self.device
             return {
-                name: column.read_batch(slots, device) for name, column in self._columns.items()
+                name: column.read_reusing(slots, device) for name, column in self._columns.items()
             }
 
     def get_values(self, name: str, indices: Any = slice(None)) -> torch.Tensor:

@@ -44,7 +44,7 @@ class Priorities:
     def update(self, ids: np.ndarray, errors: np.ndarray, epsilon: float, alpha: float) -> float:
         """Set the priorities of the live ids, and return the largest one set, or 0.
 
-        Returns NaN, and changes nothing, if an id was not given out or a mass is not finite.
+        Returns NaN, and changes nothing, if an id was not given out or an error is too large.
         """
         cursor = self._cursor
         if len(self._nodes) < len(ids):
@@ -93,8 +93,9 @@ def _update(
     for i in range(len(ids)):
         nodes[i] = first_leaf(tree) + ids[i] % slots
         prefetch(address(tree, nodes[i]))
-        masses[i] = (abs(errors[i]) + epsilon) ** alpha
-        if not (masses[i] <= MAX_MASS and 0 <= ids[i] < end):
+        priority = abs(errors[i]) + epsilon
+        masses[i] = priority**alpha
+        if not (priority <= MAX_MASS and masses[i] <= MAX_MASS and 0 <= ids[i] < end):
             return math.nan
     count = 0
     for i in range(len(ids)):
@@ -111,28 +112,28 @@ def _update(
 
 @inline
 def _cover_ids(
-    tree: np.ndarray, window: np.ndarray, slots: int, head: int, width: int
+    tree: np.ndarray, roots: np.ndarray, slots: int, head: int, width: int
 ) -> tuple[int, float]:
-    """Put the nodes of the `width` slots before `head` in `window`; return their count and mass."""
+    """Fill `roots` with the nodes over the `width` slots before `head`; return count and mass."""
     tail = head - width
-    count = cover(tree, tail + slots, slots, window, 0)  # what lies before the wrap, if anything
-    count = cover(tree, max(tail, 0), head, window, count)
+    count = cover(tree, tail + slots, slots, roots, 0)  # what lies before the wrap, if anything
+    count = cover(tree, max(tail, 0), head, roots, count)
     total = 0.0
     for i in range(count):
-        total += tree[window[i]]
+        total += tree[roots[i]]
     return count, total
 
 
 @kernel
-def _mass(tree: np.ndarray, window: np.ndarray, slots: int, start: int, end: int) -> float:
-    return _cover_ids(tree, window, slots, end % slots, end - start)[1]
+def _mass(tree: np.ndarray, roots: np.ndarray, slots: int, start: int, end: int) -> float:
+    return _cover_ids(tree, roots, slots, end % slots, end - start)[1]
 
 
 @kernel
 def _draw(
     threads: int,
     tree: np.ndarray,
-    window: np.ndarray,
+    roots: np.ndarray,
     slots: int,
     start: int,
     end: int,
@@ -142,18 +143,18 @@ def _draw(
     weights: np.ndarray,
 ) -> None:
     head = end % slots
-    count, total = _cover_ids(tree, window, slots, head, end - start)
+    count, total = _cover_ids(tree, roots, slots, head, end - start)
 
     # One draw from each of len(ids) equal strata. They rise, so one pass places them all.
-    nodes, masses = ids, weights
+    nodes, masses = ids, weights  # `_land` turns the one pair into the other, in place
     part, passed, stratum = 0, 0.0, total / len(ids)
     for i in range(len(ids)):
         target = (i + next_random(source)) * stratum
-        while part < count - 1 and passed + tree[window[part]] <= target:
-            passed += tree[window[part]]
+        while part < count - 1 and passed + tree[roots[part]] <= target:
+            passed += tree[roots[part]]
             part += 1
-        nodes[i], masses[i] = window[part], target - passed
-    share(threads, len(ids), _land, (tree, slots, end, beta, ids, weights))
+        nodes[i], masses[i] = roots[part], target - passed
+    share(threads, len(ids), _land, (tree, slots, end, beta, nodes, masses))
     largest = 0.0
     for weight in weights:
         largest = max(largest, weight)
@@ -163,8 +164,8 @@ def _draw(
 
 @inline
 def _land(
-    start: int,
-    stop: int,
+    first_draw: int,
+    stop_draw: int,
     tree: np.ndarray,
     slots: int,
     end: int,
@@ -174,8 +175,8 @@ def _land(
 ) -> None:
     """Replace nodes, and masses into them, by the ids that they lead to and `mass ** -beta`."""
     head = end % slots
-    for first in range(start, stop, _TILE):
-        last = min(first + _TILE, stop)
+    for first in range(first_draw, stop_draw, _TILE):
+        last = min(first + _TILE, stop_draw)
         descend(tree, nodes[first:last], masses[first:last])
         for i in range(first, last):
             masses[i] = tree[nodes[i]] ** -beta

@@ -89,7 +89,9 @@ class RolloutReader(Reader):
 
     def __init__(self, steps: Trajectories, count: int, device: torch.device) -> None:
         super().__init__(steps, 0.0, (count,), device, with_next_obs=False)
-        self._estimates = outlet(Layout([_REWARD] * 4, [(count,)] * 4), device)
+        self._estimates = outlet(
+            Layout([Field("estimate", torch.float32)] * 4, [(count,)] * 4), device
+        )
 
     def read_with(self, ids: np.ndarray, estimates: np.ndarray) -> RolloutBatch:
         """The batch of `ids`, whose `[B, 4]` estimates are in the order of its fields."""

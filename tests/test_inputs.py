@@ -10,7 +10,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from storages import EREBuffer, PERBuffer, ReplayBuffer, Sequences
+from storages import EREBuffer, PERBuffer, ReplayBuffer, Ring, Sequences
 from tests.helpers import assert_same, count_up, make, step
 
 ROW = {"obs": [[1.0, 2.0]], "action": [0], "next_obs": [[1.0, 2.0]], "reward": [0]}
@@ -82,6 +82,17 @@ def test_dtypes_are_kept(value, placement):
     buffer.add(value, value, value, [0], [0], [0])
     batch = buffer.get([0])
     assert_same([batch.obs, batch.action, batch.next_obs], [value] * 3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_tensor_that_is_kept_never_changes(dtype):
+    buffer, ring = make(), Ring(50, seed=0)
+    for value in torch.arange(50, dtype=dtype):
+        buffer.add(value[None], value[None], value[None], [0], [1], [0])
+        ring.store(obs=value)
+    for sample in (lambda: buffer.sample(8).obs), (lambda: ring.sample(8)["obs"]):
+        pairs = [(obs, obs.clone()) for obs in (sample() for _ in range(6))]
+        assert all(torch.equal(*pair) for pair in pairs)
 
 
 def test_float64_is_stored_as_float32_unless_declared():

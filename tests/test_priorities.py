@@ -61,9 +61,10 @@ def test_a_bad_update_raises_and_changes_nothing(kind, ids, errors):
         assert read(count_up(buffer, 1, start=4), range(5)) == [1] * 5
 
 
-def test_an_error_whose_mass_overflows_is_refused():
+@pytest.mark.parametrize(("error", "alpha"), [(1e200, 2), (np.finfo(float).max, 0.6)])
+def test_an_error_that_would_overflow_is_refused(error, alpha):
     with pytest.raises(ValueError, match="overflow"):
-        prioritized([1, 1e200], alpha=2)
+        prioritized([1, error], alpha=alpha)
 
 
 def test_a_zero_error_keeps_weights_positive_and_its_item_drawable():
