@@ -17,7 +17,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Algorithm(nn.Module):
-    """An actor, and the update that improves it. No update waits for a GPU."""
+    """An actor, and the update that improves it. `update` never waits for a GPU."""
 
     actor: Policy
 

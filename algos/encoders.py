@@ -73,8 +73,8 @@ class _OneHot(Encoder):
 
     def forward(self, obs: Tensor) -> Tensor:
         lead = obs.shape[: obs.ndim - self._axes]
-        # A sequence's zero padding may lie outside the space.
-        hot = (obs.reshape(*lead, len(self.offsets)) + self.offsets).clamp(0, self.size - 1)
+        hot = obs.reshape(*lead, len(self.offsets)).long() + self.offsets
+        hot = hot.clamp(0, self.size - 1)  # a sequence's zero padding may lie outside the space
         return torch.zeros(*lead, self.size, device=obs.device).scatter(-1, hot, 1.0)
 
 

@@ -30,6 +30,8 @@ class Torso(nn.Module):
     def step(self, obs: Any, state: State) -> tuple[Tensor, State]:
         """The features of one `[B, ...]` observation, and the state after it."""
         features = self.encode(obs).detach()
+        if features.ndim != 2:
+            raise ValueError("obs must have one batch axis in front, as a vector env gives it")
         if state is None:
             return features, None
         with torch.no_grad():

@@ -97,6 +97,11 @@ class Run:
         with replacing(self.folder / "policy.pt") as file:
             torch.save(weights, file)
 
+    @property
+    def has_policy(self) -> bool:
+        """Whether the run has saved a policy, which it does only after a checkpoint."""
+        return (self.folder / "policy.pt").exists()
+
     def read_policy(self) -> dict[str, Any]:
         """The actor's weights."""
         return _load(self.folder / "policy.pt")
@@ -127,7 +132,7 @@ class Run:
         self._remove_buffers(but=learner and learner["buffer"])
         return learner
 
-    def read_buffer(self, learner: Mapping[str, Any], settings: Settings) -> Any:
+    def read_buffer(self, learner: Mapping[str, Any], settings: Any) -> Any:
         """The buffer of the same moment as `learner`."""
         path = self._checkpoint / learner["buffer"]
         return storages.load(path, settings.device, settings.storage_device, settings.scratch_dir)

@@ -28,8 +28,8 @@ class Settings:
     """Envs that step together."""
     seed: int = 0
     """Seeds the envs, the networks and the buffer."""
-    device: str = "cpu"
-    """Where the networks run, such as cuda."""
+    device: str | None = None
+    """Where the networks run, such as cuda. Default: cpu."""
     out: str | None = None
     """The run's folder, which must be new or empty. Default: a new folder under runs/."""
     resume: bool = False
@@ -74,8 +74,8 @@ class Settings:
     """ERE: the smallest window."""
     eta_schedule: Literal["adaptive", "linear", "constant"] = "adaptive"
     """ERE: eta follows the trend of returns, rises to 1 over the run, or stays."""
-    storage_device: str = "cpu"
-    """Where the buffer's data lives."""
+    storage_device: str | None = None
+    """Where the buffer's data lives. Default: cpu."""
     scratch_dir: str | None = None
     """Keep the buffer's data on the disk of this folder, in place of RAM."""
     prefill: str | None = None
@@ -101,20 +101,22 @@ class Settings:
 
     eval_every: int | None = None
     """Steps between evaluations. Default: a tenth of the run."""
-    eval_episodes: int = 20
-    """Episodes in an evaluation, played without exploration."""
-    checkpoint_seconds: float = 300.0
-    """Seconds between checkpoints. One is also written at the end, on Ctrl-C and on SIGTERM."""
+    eval_episodes: int | None = None
+    """Episodes in an evaluation, played without exploration. Default: 20."""
+    checkpoint_seconds: float | None = None
+    """Seconds between checkpoints, besides those at the end and on a signal. Default: 300."""
     threads: int | None = None
     """CPU threads for torch. Default: torch's own, or 1 for DQN on vectors."""
     compile: bool = False
-    """Compile the losses with torch.compile. It is meant for a GPU."""
+    """Compile the gradients with torch.compile. It is meant for a GPU."""
     progress: bool = True
     """Show a progress bar."""
 
     def __post_init__(self) -> None:
         checks.choice("algorithm", self.algorithm, _DEFAULTS)
         checks.choice("buffer", self.buffer, ("uniform", "per", "ere", "per-ere"))
+        if not isinstance(self.hidden, tuple | list):
+            raise ValueError(f"hidden must be a tuple of widths, got {self.hidden!r}")
         hidden = tuple(checks.integer("hidden", width) for width in self.hidden)
         vars(self)["hidden"] = hidden
         for name, (check, *limits) in _CHECKS.items():
@@ -162,12 +164,14 @@ class Settings:
             raise ValueError(
                 f"cannot resume with {name}={asked[name]}: the run has {getattr(saved, name)}"
             )
-        # The address of an old cluster, or one in a copied folder, is never used unasked.
-        asked["ray_address"] = self.ray_address
+        # These always come from the caller: the address of an old cluster must not be used
+        # unasked, and a switch that is off cannot be told from one that was left out.
+        asked |= {name: getattr(self, name) for name in ("ray_address", "compile", "progress")}
         return dataclasses.replace(saved, **asked)
 
 
-_COMMON: dict[str, Any] = {"capacity": 1_000_000, "learning_starts": 1000}
+_COMMON: dict[str, Any] = {"capacity": 1_000_000, "learning_starts": 1000, "eval_episodes": 20}
+_COMMON |= {"device": "cpu", "storage_device": "cpu", "checkpoint_seconds": 300.0}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "sac": _COMMON
     | {"steps": 15_000, "n_step": 1, "batch_size": 256, "updates_per_step": 1.0}

@@ -29,6 +29,7 @@ from algos.sac import SAC
 from algos.settings import Settings
 from storages import EREBuffer, PERBuffer, ReplayBuffer, checks
 from storages.checkpoint import FilePath
+from storages.replay import Factory
 
 ALGORITHMS: dict[str, Callable[..., Algorithm]] = {"sac": SAC, "dqn": DQN}
 
@@ -65,15 +66,18 @@ def train(settings: Settings, storage_factory: Callable[..., Any] | None = None)
             raise ValueError("--resume needs --out, the folder of the run")
         run = Run(settings.out)
         settings = settings.continuing(run.read_settings())
-    checks.device("device", settings.device)
+        if run.has_policy and not run.has_checkpoint:
+            raise ValueError(f"{run.folder} cannot be resumed: its checkpoint folder is gone")
     settings.check_actors()
     with ExitStack() as cleanup:
         envs = cleanup.enter_context(closing(make_envs(settings.env, settings.num_proc)))
         filled = settings.with_defaults(has_images(envs.single_observation_space))
+        checks.device("device", filled.device)
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(filled.threads or torch.get_num_threads())
         kind = _fleet_trainer() if filled.actors else Trainer
-        trainer = kind(filled, envs, storage_factory or make_factory(filled), cleanup)
+        factory = _seeded(storage_factory or make_factory(filled), filled.seed)
+        trainer = kind(filled, envs, factory, cleanup)
 
         if filled.prefill and not (run and run.has_checkpoint):
             prefill(trainer.buffer, filled, envs, trainer.algorithm.actor)
@@ -88,7 +92,7 @@ def train(settings: Settings, storage_factory: Callable[..., Any] | None = None)
 
 def make_factory(settings: Any) -> Callable[..., Any]:
     """The factory of the buffer that the settings describe."""
-    names = ["n_step", "storage_device", "scratch_dir", "seed"]
+    names = ["n_step", "storage_device", "scratch_dir"]
     options: dict[str, Any] = {"frame_stack": ATARI_FRAMES if is_atari(settings.env) else 1}
     if settings.buffer != "uniform":
         options["anneal_steps"] = settings.steps
@@ -105,7 +109,7 @@ def load_policy(run: FilePath, device: str = "cpu") -> Policy:
     """The policy that a run saved. `policy.act(obs, state)` gives actions for a batch."""
     checks.device("device", device)
     settings = dataclasses.replace(Run(run).read_settings(), device=device, compile=False)
-    with closing(make_envs(settings.env, 1)) as envs:
+    with closing(make_envs(settings.env, 1)) as envs, torch.random.fork_rng(devices=[]):
         policy = make_algorithm(settings, envs).actor
     try:
         policy.load_state_dict(Run(run).read_policy())
@@ -127,6 +131,12 @@ def make_algorithm(settings: Any, envs: Any) -> Algorithm:
     """The untrained algorithm that the settings describe."""
     spaces = envs.single_observation_space, envs.single_action_space
     return ALGORITHMS[settings.algorithm](*spaces, settings)
+
+
+def _seeded(factory: Callable[..., Any], seed: int) -> Callable[..., Any]:
+    if not isinstance(factory, Factory):
+        return factory
+    return dataclasses.replace(factory, options={"seed": seed, **factory.options})
 
 
 def _fleet_trainer() -> type["Trainer"]:
@@ -202,7 +212,16 @@ class Trainer:
         if count:
             self.algorithm.anneal(progress.steps)
             for batch in self.buffer.generate_batches(count, settings.batch_size):
-                self.report = self.buffer.after_gradients(batch, self.algorithm.update(batch))
+                report = self.algorithm.update(batch)
+                try:
+                    self.report = self.buffer.after_gradients(batch, report)
+                except ValueError as error:
+                    if report["errors"].isfinite().all():
+                        raise
+                    raise ValueError(
+                        f"training diverged at step {progress.steps:,}; lower --learning-rate, "
+                        "or look for NaN or very large values from the env"
+                    ) from error
 
     def _log(self, run: Run, bar: tqdm, new_steps: int, returns: list[float]) -> None:
         settings, progress = self.settings, self.progress

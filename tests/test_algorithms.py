@@ -95,6 +95,7 @@ def test_burn_in_carries_no_gradient():
         spaces.Box(0, 1, (2, 3)),
         spaces.Discrete(3, start=-1),
         spaces.MultiDiscrete([[2, 3]], start=[[5, 0]]),
+        spaces.MultiDiscrete([2, 3], np.uint32),
         spaces.MultiBinary(4),
         *(
             spaces.Box(0, 255, s, np.uint8)

@@ -18,7 +18,7 @@ import torch
 from gymnasium import spaces
 
 import storages
-from algos import Settings, evaluate, train
+from algos import Settings, evaluate, load_policy, train
 from algos.cli import main
 from algos.runs import Run
 from tests.helpers import count_up, make, needs_cuda
@@ -92,8 +92,12 @@ def test_errors_reach_the_priorities_of_a_given_factorys_buffer(tmp_path):
     assert buffer.capacity == 77 and len(buffer.priorities(buffer.item_ids()).unique()) > 30
 
 
-def test_a_seed_repeats_a_run(tmp_path):
-    runs = [run(tmp_path / str(i), "sac", "Pendulum-v1", steps=130, seed=i // 2) for i in range(3)]
+@pytest.mark.parametrize("factory", [None, storages.PERBuffer.create_factory(500)])
+def test_a_seed_repeats_a_run(tmp_path, factory):
+    runs = [
+        run(tmp_path / str(i), "sac", "Pendulum-v1", factory, steps=130, seed=i // 2)
+        for i in range(3)
+    ]
     assert runs[0]["eval_return"] == runs[1]["eval_return"] != runs[2]["eval_return"]
 
 
@@ -142,6 +146,37 @@ def test_a_run_in_format_version_1_acts_as_it_did_and_goes_on(tmp_path, algorith
     assert after["updates"] == before["updates"] + 8
     learner = Run(folder).read_checkpoint()
     assert learner["algorithm"]["_extra_state"]["optimizers"][0] == after["updates"]
+
+
+def test_a_run_whose_checkpoint_was_deleted_is_not_started_again(tmp_path):
+    first = run(tmp_path, steps=20)
+    shutil.rmtree(tmp_path / "run" / "checkpoint")
+    with pytest.raises(ValueError, match="checkpoint folder is gone"):
+        train(Settings("dqn", "CartPole-v1", out=first["run"], resume=True))
+    assert json.loads((tmp_path / "run" / "result.json").read_text()) == first
+
+
+def test_a_run_from_a_gpu_goes_on_with_the_usual_values_asked_for(tmp_path):
+    saved = Run(run(tmp_path, steps=20)["run"])
+    settings = dataclasses.replace(
+        saved.read_settings(), device="cuda:99", storage_device="cuda:99"
+    )
+    saved.write_settings(settings)
+    usual = {"device": "cpu", "storage_device": "cpu", "eval_episodes": 20}
+    train(Settings("dqn", "CartPole-v1", out=saved.folder, resume=True, steps=30, **usual))
+    assert usual.items() <= vars(saved.read_settings()).items()
+
+
+def test_a_run_that_diverges_says_so(tmp_path):
+    with pytest.raises(ValueError, match="diverged at step"):
+        run(tmp_path, learning_rate=1e20, buffer="uniform")
+
+
+def test_a_loaded_policy_wants_a_batch_and_leaves_the_generator_alone(tmp_path):
+    folder, state = run(tmp_path, steps=5)["run"], torch.get_rng_state()
+    with pytest.raises(ValueError, match="batch axis"):
+        load_policy(folder).act(np.zeros(4))
+    assert torch.equal(state, torch.get_rng_state())
 
 
 def test_a_checkpoint_that_no_longer_fits_its_settings_is_refused_and_kept(tmp_path):
