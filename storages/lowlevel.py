@@ -32,9 +32,8 @@ _dispatchers: list[Any] = []  # they own the compiled code
 @functools.cache
 def _kernel_checksum() -> int:
     sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return zlib.crc32(
-        b"".join(text for text in sources if b"@kernel" in text or b"@inline" in text)
-    )
+    marks = b"@kernel", b"@inline", b"@intrinsic"
+    return zlib.crc32(b"".join(text for text in sources if any(mark in text for mark in marks)))
 
 
 def _versioned(function: Any) -> Any:
@@ -45,7 +44,6 @@ def _versioned(function: Any) -> Any:
 
 def _compile(function: Any, nogil: bool) -> Any:
     dispatcher = numba.njit(cache=True, nogil=nogil, **_OPTIONS)(_versioned(function))
-
     _dispatchers.append(dispatcher)
 
     def first_call(*arguments: Any) -> Any:
@@ -192,9 +190,8 @@ def search_eight(_: Any, at: Any, mass: Any) -> Any:
         def pick(vector: Any, lanes: Iterable[int]) -> Any:  # lane 8 is a zero
             return builder.shuffle_vector(vector, zeros, ir.VectorType(_INT32, 8)(list(lanes)))
 
-        before = pick(
-            builder.load(builder.inttoptr(values[0], floats.as_pointer())), [8, *range(7)]
-        )
+        eight = builder.load(builder.inttoptr(values[0], floats.as_pointer()))
+        before = pick(eight, [8, *range(7)])
         for shift in 1, 2, 4:
             before = builder.fadd(before, pick(before, [8] * shift + [*range(8 - shift)]))
         masses = pick(builder.insert_element(zeros, values[1], _INT32(0)), [0] * 8)

@@ -87,13 +87,8 @@ class SB3Buffer(buffers.ReplayBuffer):
         """Forget everything."""
         super().reset()
         given = self._options.keys()
-        kind = (
-            EREBuffer
-            if given & _ERE_OPTIONS
-            else PERBuffer
-            if given & _PER_OPTIONS
-            else ReplayBuffer
-        )
+        kind = PERBuffer if given & _PER_OPTIONS else ReplayBuffer
+        kind = EREBuffer if given & _ERE_OPTIONS else kind
         self._buffer = kind(self._capacity, **self._options)
         self.buffer_size = self._buffer.size
         self._pending = None
@@ -135,10 +130,8 @@ class SB3Buffer(buffers.ReplayBuffer):
 
         if env is not None:
             batch.reward = self._normalized_rewards(batch, env)
-            batch.obs, batch.next_obs = (
-                _normalized(batch.obs, env),
-                _normalized(batch.next_obs, env),
-            )
+            batch.obs = _normalized(batch.obs, env)
+            batch.next_obs = _normalized(batch.next_obs, env)
         if self.device != buffer.device:  # loading assigns the device
             batch = dataclasses.replace(pytree.tree_map(self._on_device, batch), idxs=batch.idxs)
         rewards, dones = batch.reward.unsqueeze_(1), batch.terminated.float().unsqueeze_(1)
