@@ -1,0 +1,57 @@
+"""Run folders that an earlier release wrote still open, play and go on."""
+
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+
+import storages
+from algos import Settings, evaluate, load_policy, train
+from algos.runs import Run
+
+FORMATS = Path(__file__).parent / "formats"
+
+
+def buffer_of(folder):
+    (path,) = Path(folder).glob("checkpoint/*.relive")
+    return storages.load(path)
+
+
+def all_items(folder):
+    buffer = buffer_of(folder)
+    return buffer.get(buffer.item_ids())
+
+
+def go_on(folder, steps):
+    """Resume, and check that the run still has its history and its rule for the window."""
+    saved, before = Run(folder).read_settings(), Run(folder).read_metrics()
+    result = train(Settings(saved.algorithm, saved.env, out=folder, resume=True, steps=steps))
+    assert Run(folder).read_metrics()[:-1][: len(before)] == before
+    assert buffer_of(folder).num_added == steps
+    assert buffer_of(folder).settings["window_base"] == "fill"
+    return result
+
+
+def test_a_recurrent_run_in_format_version_1(tmp_path):
+    folder = shutil.copytree(FORMATS / "recurrent-1", tmp_path / "run")
+    assert evaluate(folder, episodes=1) == pytest.approx([-1006.5], rel=1e-3)
+    obs = all_items(folder).obs
+    assert obs.shape == (6, 20, 2) and obs.double().sum() == pytest.approx(-51.261975)
+    assert go_on(folder, 68)["updates"] == 48
+
+
+def test_an_image_run_in_format_version_1(tmp_path):
+    """All but three units of each layer started at zero, so that its 34 MB compress well."""
+    pytest.importorskip("ale_py")
+    with tarfile.open(FORMATS / "image-1.tar.xz") as archive:
+        for member in filter(tarfile.TarInfo.isfile, archive):
+            (tmp_path / member.name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / member.name).write_bytes(archive.extractfile(member).read())
+    folder = tmp_path / "image-1"
+    obs, policy = all_items(folder).obs, load_policy(folder)
+    assert obs.shape == (24, 4, 84, 84) and obs.sum() == 27_725_821
+    values = policy.head(policy.torso.encode(obs[-1:]))[0].tolist()
+    assert values == pytest.approx([0.331264, 0.420766, -0.338094, -0.434863, -0.176562], abs=1e-5)
+    assert evaluate(folder, episodes=1) == [0]
+    assert go_on(folder, 34)["updates"] == 24
