@@ -12,7 +12,7 @@ import torch
 
 import storages
 from storages import CheckpointError, EpisodeBuffer
-from storages.episodes import files
+from storages.episodes import slots
 from storages.inspection import summarize
 from tests.helpers import assert_same
 
@@ -65,6 +65,21 @@ def test_episodes_can_be_opened_and_ended_without_a_block(tmp_path):
     assert buffer.timestep_index == 0
 
 
+def test_closing_ends_the_episode_that_is_open_outside_a_block(tmp_path):
+    with opened(tmp_path) as buffer:
+        for t in range(3):
+            buffer.store(x=t)
+    with pytest.raises(ZeroDivisionError), opened(tmp_path) as buffer:
+        buffer.store(x=8)
+        raise ZeroDivisionError
+    buffer = opened(tmp_path)
+    buffer.store_batch(x=[5, 6])
+    with pytest.raises(ValueError, match="full"):  # the open episodes have the last two slots
+        buffer.store_episode(x=[9])
+    buffer.close()
+    assert buffer.get_all_data()["x"].tolist() == [[0, 1, 2], [5, 0, 0], [6, 0, 0]]
+
+
 def test_a_circular_buffer_replaces_the_oldest_and_leaves_no_trace_of_it(tmp_path):
     buffer = opened(tmp_path, 2, circular=True)
     for e, length in enumerate([4, 4, 1]):
@@ -114,6 +129,23 @@ def test_update_follows_the_order_of_indices_and_skips_padding(buffer):
     assert buffer.episode_lens.tolist() == [2, 4, 1]
 
 
+def test_update_gives_a_scalar_to_every_step(buffer):
+    buffer.update(good=False, task=3)
+    buffer.update(1, timestep_start=1, w=torch.tensor(2), pair=7)
+    buffer.update([0, 2], w=0)
+    assert not buffer.data["good"].any() and buffer.meta_data["task"].tolist() == [3, 3, 3]
+    assert buffer.data["w"].tolist() == [[0, 0, 5, 5], [5, 2, 2, 2], [0, 5, 5, 5]]
+    assert buffer.data["pair"][1].tolist() == [[0, 0], [7, 7], [7, 7], [7, 7]]
+
+
+def test_large_floats_are_stored_in_the_dtype_that_was_declared(tmp_path):
+    clock = 1.7e9 + np.arange(4)
+    buffer = EpisodeBuffer(tmp_path, 1, 4, {"wide": "float64", "narrow": "float"})
+    buffer.store_episode(wide=clock, narrow=clock)
+    assert buffer.data["wide"][0].tolist() == clock.tolist()
+    assert buffer.data["narrow"][0].tolist() == clock.astype(np.float32).tolist()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -160,6 +192,27 @@ def test_n_step_chunks_stop_at_the_episodes_end(buffer):
     assert batch["next_x"].tolist() == [1, 12, 13, 13]
     assert batch["n_step_lens"].tolist() == [1, 2, 2, 1]
     assert batch["seq_w"].tolist() == [[5, 0], [5, 5], [5, 5], [5, 0]]
+
+
+@pytest.mark.parametrize("options", [{}, {"timestep_level": True}, {"n_steps": 2}])
+def test_the_default_device_changes_nothing(tmp_path, options):
+    def store_and_read(folder):
+        torch.manual_seed(0)
+        buffer = opened(folder)
+        buffer.store_episode(x=[1, 2, 3], pair=[[1.0, 2.0]] * 3)
+        with buffer.one_episode(task=1):
+            buffer.store(x=4, pair=7)
+        buffer.update(w=1)
+        subset = torch.utils.data.Subset(buffer.dataset(**options), [1, 0])
+        loaders = (
+            buffer.dataloader(2, shuffle=True, **options),
+            buffer.dataloader(2, dataset=subset),
+        )
+        return [buffer.get_all_data(), *map(list, loaders)]
+
+    with torch.device("meta"):
+        found = store_and_read(tmp_path / "meta")
+    assert_same(found, store_and_read(tmp_path / "cpu"))
 
 
 def test_a_dataset_of_steps_notices_a_replaced_episode(tmp_path):
@@ -213,11 +266,11 @@ def test_a_damaged_folder_is_refused_and_left_alone(buffer, tmp_path, name, dama
 
 
 def store_and_die(folder, last_line):
-    """Store episode 9, and be killed before the given line of those that run in `files`."""
+    """Store episode 9, and be killed before the given line of those that run in `slots`."""
     buffer, lines = opened(folder, 2, circular=True), iter(range(10**6))
 
     def trace(frame, event, _):
-        if frame.f_code.co_filename == files.__file__:
+        if frame.f_code.co_filename == slots.__file__:
             if event == "line" and next(lines) == last_line:
                 os.kill(os.getpid(), signal.SIGKILL)
             return trace

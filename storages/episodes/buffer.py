@@ -12,7 +12,8 @@ import torch
 from storages import checks
 from storages.checkpoint import FilePath, replacing
 from storages.episodes import datasets, files, shapes
-from storages.episodes.files import Description, EpisodeFiles
+from storages.episodes.description import Description
+from storages.episodes.writer import Writer
 from storages.fields import Field, as_array, as_ids, as_numpy, wrap
 
 
@@ -20,6 +21,7 @@ class EpisodeBuffer:
     """Episodes of up to `max_timesteps` steps, in memory-mapped files that outlive the process.
 
     A folder has one writer and any number of readers. An episode is stored whole or not at all.
+    Threads may share the writer, each with open episodes of its own. A forked copy only reads.
 
     Args:
         folder: Where the files are. Episodes that are already there are kept.
@@ -45,18 +47,18 @@ class EpisodeBuffer:
         read_only: bool = False,
     ) -> None:
         wanted = Description.check(max_episodes, max_timesteps, fields, meta_fields, circular)
-        self.folder, self.read_only = Path(folder).expanduser().absolute(), read_only
+        self.folder = Path(folder).expanduser().absolute()
         self.max_episodes, self.max_timesteps = wanted.max_episodes, wanted.max_timesteps
         self.circular, self._fields, self._meta_fields = circular, wanted.fields, wanted.meta_fields
         if read_only and overwrite:
             raise ValueError("a read-only buffer cannot overwrite its folder")
-        if read_only:
-            self._files = files.open_for_reading(self.folder)
-            self._files.check_match(wanted)
+        self._writer = None if read_only else Writer(self.folder, wanted, overwrite)
+        if self._writer:
+            self._files = files.EpisodeFiles(self.folder, self._writer.slots)
         else:
-            self._files, self._lock = files.open_for_writing(self.folder, wanted, overwrite)
+            self._files = files.open_for_reading(self.folder)
+            self._files.description.check_match(wanted, self.folder)
         self._memory: Any = namedtuple("Memory", self._fields, rename=True)  # type: ignore[misc]
-        self._discard_open_episodes()
 
     @classmethod
     def from_folder(cls, folder: FilePath, read_only: bool = False) -> Self:
@@ -71,20 +73,25 @@ class EpisodeBuffer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._close(store_open=error_type is None)
 
     def close(self) -> None:
-        """Flush, and let another writer in. This buffer goes on as a reader."""
-        if not self.read_only:
-            self.flush()
-            self._files, self.read_only = EpisodeFiles(self.folder), True
-            self._lock.release()
+        """End the episodes that are open outside a block, flush, and let another writer in.
+
+        This buffer goes on as a reader.
+        """
+        self._close(store_open=True)
 
     def flush(self) -> None:
         """Wait for the disk. Episodes survive a kill without this, but not a power cut."""
-        if not self.read_only:
-            self._files.flush()
+        if writer := self._writer:
+            writer.flush()
+
+    @property
+    def read_only(self) -> bool:
+        """Whether this is a reader: opened as one, closed, or inherited through a fork."""
+        return not (self._writer and self._writer.is_open)
 
     def __len__(self) -> int:
         return self._files.num_episodes
@@ -97,12 +104,13 @@ class EpisodeBuffer:
     @property
     def episode_index(self) -> int:
         """The slot that the next episode takes."""
-        return self._files.num_stored % self.max_episodes
+        return self._files.slots.num_stored % self.max_episodes
 
     @property
     def timestep_index(self) -> int:
-        """How many steps the open episodes have."""
-        return len(self._open_steps)
+        """How many steps this thread's open episodes have."""
+        draft = self._writer and self._writer.draft
+        return len(draft.steps) if draft else 0
 
     @property
     def episode_lens(self) -> np.ndarray:
@@ -122,7 +130,7 @@ class EpisodeBuffer:
 
     def store_episode(self, /, **values: Any) -> None:
         """Store `[time, ...]` fields and meta fields as one episode."""
-        self._check_room(1)
+        writer = self._open_writer()
         timed = [as_array(name, value) for name, value in values.items() if name in self._fields]
         if not timed or not timed[0].ndim:
             raise ValueError(f"store_episode needs one of {list(self._fields)}, with a time axis")
@@ -132,79 +140,65 @@ class EpisodeBuffer:
                 f"an episode has 1 to max_timesteps={self.max_timesteps} steps, not {length}"
             )
         leads = {name: (length,) if name in self._fields else () for name in values}
-        self._files.append(
+        writer.append(
             {n: shapes.fit(self._field(n), v, leads[n]) for n, v in values.items()}, length
         )
 
     @contextmanager
     def one_episode(self, /, **meta: Any) -> Iterator[dict[str, Any]]:
         """Make one episode of the `store` calls in the block. Meta fields may go in its dict."""
-        with self.batched_episode(1):
-            self._open_meta = self._cast_all(meta, self._meta_fields, None)
+        writer = self._open_writer()
+        with writer.block(1, self._cast_all(meta, self._meta_fields, None)):
             late: dict[str, Any] = {}
             yield late
-            self._open_meta |= self._cast_all(late, self._meta_fields, None)
+            writer.extend(1, [], self._cast_all(late, self._meta_fields, None))
 
     @contextmanager
     def batched_episode(self, batch_size: int, **meta: Any) -> Iterator[None]:
         """Make `batch_size` episodes of the `store_batch` calls in the block, unless it raises."""
-        if self._open_count:
-            raise ValueError("an episode is already open; call advance_episode() first")
-        try:
-            self._open(checks.integer("batch_size", batch_size))
-            self._open_meta = self._cast_all(meta, self._meta_fields, batch_size)
+        count = checks.integer("batch_size", batch_size)
+        with self._open_writer().block(count, self._cast_all(meta, self._meta_fields, count)):
             yield
-            self.advance_episode()
-        finally:
-            self._discard_open_episodes()
 
     def store(self, /, **values: Any) -> Any:
         """Add a step to the open episode, which stays in RAM until it ends. Returns the step."""
         step = self._cast_all(values, self._fields, None)
-        self._add_step(step, 1)
-        defaults = self._files.defaults
+        self._open_writer().extend(1, [step], {})
+        defaults = self._files.slots.defaults
         return self._memory(*(values.get(name, defaults[name].copy()) for name in self._fields))
 
     def store_batch(self, /, **values: Any) -> None:
         """Add a step to each open episode, from `[batch_size, ...]` values."""
         count = self._batch_size(values)
-        self._add_step(self._cast_all(values, self._fields, count), count)
+        self._open_writer().extend(count, [self._cast_all(values, self._fields, count)], {})
 
     def store_meta_batch(self, /, **values: Any) -> None:
         """Set `[batch_size, ...]` meta fields of the open episodes."""
         count = self._batch_size(values)
-        meta = self._cast_all(values, self._meta_fields, count)
-        self._open(count)
-        self._open_meta |= meta
+        self._open_writer().extend(count, [], self._cast_all(values, self._meta_fields, count))
 
     def advance_episode(self, batch_size: int | None = None) -> None:
-        """End and store the open episodes. The `with` blocks do this themselves."""
-        steps, count = self._open_steps, self._open_count
-        self._check_room(count)
-        if steps and batch_size not in (None, count):
-            raise ValueError(f"batch_size is {batch_size}, but {count} episodes are open")
-        names = {name for step in steps for name in step}
-        blank = {name: np.stack([self._files.defaults[name]] * count) for name in names}
-        values = {name: np.stack([s.get(name, blank[name]) for s in steps], 1) for name in names}
-        for index in range(count if steps else 0):
-            episode = {name: value[index] for name, value in (values | self._open_meta).items()}
-            self._files.append(episode, len(steps))
-        self._discard_open_episodes()
+        """End and store this thread's open episodes. The `with` blocks do this themselves."""
+        self._open_writer().end(batch_size)
 
     def update(self, indices: Any = None, timestep_start: int = 0, **values: Any) -> None:
         """Rewrite fields of the episodes `indices`, or of all, from step `timestep_start` on.
 
         Values are `[len(indices), time, ...]`, or `[time, ...]` for one integer index, and meta
-        fields lack the time axis. What falls past an episode's end is left out.
+        fields lack the time axis. A scalar goes to every step. What falls past an episode's end is
+        left out.
         """
-        self._check_room(0)
+        writer = self._open_writer()
         if checks.integer("timestep_start", timestep_start, low=-(2**63)) < 0:
             raise ValueError(f"timestep_start must be non-negative, got {timestep_start}")
         if not values:
             raise ValueError("update needs at least one field")
         slots, start = self._slots(indices), int(timestep_start)
+        steps_left = max(1, self.max_timesteps - start)
         changes = {
-            name: shapes.spread(self._field(name), value, slots, name in self._fields)
+            name: shapes.spread(
+                self._field(name), value, slots, steps_left if name in self._fields else None
+            )
             for name, value in values.items()
         }
         for name in changes.keys() & self._fields.keys():
@@ -212,19 +206,11 @@ class EpisodeBuffer:
                 raise ValueError(
                     f"{name} runs to step {stop}, past max_timesteps={self.max_timesteps}"
                 )
-        for name, change in changes.items():
-            for slot, value in zip(slots.ravel().tolist(), change):
-                if name in self._fields:
-                    existing = self._files.arrays[name][slot, start : self.episode_lens[slot]]
-                    existing[: len(value)] = value[: len(existing)]
-                else:
-                    self._files.arrays[name][slot] = value
+        writer.rewrite(slots.ravel(), start, changes)
 
     def clear(self) -> None:
         """Forget every episode."""
-        self._check_room(0)
-        self._files.clear()
-        self._discard_open_episodes()
+        self._open_writer().clear()
 
     def get_all_data(
         self,
@@ -237,15 +223,12 @@ class EpisodeBuffer:
             fields, meta_fields = list(self._fields), list(self.meta_data)
         timed = datasets.chosen("fields", fields or (), self.data)
         meta = datasets.chosen("meta_fields", meta_fields or (), self.meta_data)
-        count = len(self)
-
-        def read() -> dict[str, torch.Tensor]:
-            longest = self.episode_lens[:count].max()
-            arrays = {name: array[:count, :longest] for name, array in timed.items()}
-            arrays |= {name: array[:count] for name, array in meta.items()}
-            return {name: wrap(array.copy()).to(device) for name, array in arrays.items()}
-
-        return self._files.read_whole(np.arange(count), read) if count else {}
+        if not (count := len(self)):
+            return {}
+        names = [*timed, *meta]
+        stored = [name for name in names if name != "episode_lens"]
+        copies = self._files.copy_episodes(np.arange(count), stored)
+        return {name: wrap(copies[name]).to(device) for name in names}
 
     def dataset(self, n_steps: int | None = None, **options: Any) -> datasets.EpisodeDataset:
         """A torch dataset of episodes, of steps or of n-step chunks. See `EpisodeDataset`."""
@@ -268,37 +251,23 @@ class EpisodeBuffer:
                 for name, value in episodes[slot].items():
                     group[name] = as_numpy(name, value)
 
-    def _check_room(self, count: int) -> None:
-        if self.read_only:
+    def _open_writer(self) -> Writer:
+        if not (writer := self._writer):
             raise ValueError(f"{self.folder} is open read-only")
-        if not self.circular and len(self) + count > self.max_episodes:
-            raise ValueError(
-                f"the buffer is full: {count} more would pass max_episodes={self.max_episodes}; "
-                "make it circular=True, or clear() it"
-            )
+        writer.check_open()
+        return writer
 
-    def _open(self, count: int) -> None:
-        self._check_room(count)
-        if self._open_count not in (0, count):
-            raise ValueError(f"{self._open_count} episodes are open, but this step is for {count}")
-        self._open_count: int = count
-
-    def _add_step(self, step: dict[str, np.ndarray], count: int) -> None:
-        if len(self._open_steps) == self.max_timesteps:
-            raise ValueError(f"the episode already has max_timesteps={self.max_timesteps} steps")
-        self._open(count)
-        self._open_steps.append(step)
-
-    def _discard_open_episodes(self) -> None:
-        self._open_count = 0
-        self._open_steps: list[dict[str, np.ndarray]] = []
-        self._open_meta = {}
+    def _close(self, store_open: bool) -> None:
+        if (writer := self._writer) and writer.is_open:
+            writer.close(store_open)
+            self._files, self._writer = files.open_for_reading(self.folder), None
 
     def _batch_size(self, values: Mapping[str, Any]) -> int:
         first = [as_array(name, value) for name, value in list(values.items())[:1]]
         if not first or not first[0].ndim:
             raise ValueError("give at least one field, with a batch axis")
-        return self._open_count or checks.integer("the batch size", len(first[0]))
+        draft = self._open_writer().draft
+        return draft.count if draft else checks.integer("the batch size", len(first[0]))
 
     def _cast_all(
         self, values: Mapping[str, Any], allowed: Mapping[str, Any], count: int | None

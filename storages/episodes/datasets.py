@@ -64,8 +64,8 @@ class EpisodeDataset(Dataset[Tensors]):
         self.fixed_width = None if slice_by_episode_len else files.description.max_timesteps
         self._is_filtered = bool(filter_meta)
 
-        self._episodes = np.arange(files.num_episodes)
-        self._serials = files.read_whole(self._episodes, files.serials.copy)
+        self._serials = files.serials()
+        self._episodes = np.arange(len(self._serials))
         meta = {name: files.arrays[name] for name in files.description.meta_fields}
         meta["episode_lens"] = files.lengths
         for name, array in chosen("filter_meta", filter_meta or {}, meta).items():
@@ -82,23 +82,18 @@ class EpisodeDataset(Dataset[Tensors]):
         """The items at `indices`, stacked, with zeros for padding."""
         positions = np.asarray(indices)
         episodes = self._episodes[positions]
-        arrays = self._files.read_whole(episodes, lambda: self._read_with_meta(positions, episodes))
+        arrays = self._read(positions, episodes)
         # Positions that were chosen by an episode's content say nothing of its successor.
-        if self._is_filtered and (self._files.serials[episodes] != self._serials[episodes]).any():
+        serials = self._files.slots.serials
+        if self._is_filtered and (serials[episodes] != self._serials[episodes]).any():
             raise RuntimeError("an episode was replaced after this dataset was made; make it anew")
         return {self._renames.get(name, name): wrap(array) for name, array in arrays.items()}
 
-    def _read_with_meta(self, positions: np.ndarray, episodes: np.ndarray) -> dict[str, Any]:
-        meta = {name: self._files.arrays[name].take(episodes, 0) for name in self._meta}
-        return self._read(positions, episodes) | meta
-
     def _read(self, positions: np.ndarray, episodes: np.ndarray) -> dict[str, Any]:
-        lengths = self._files.lengths[episodes].astype(np.int64)
-        longest = self.fixed_width or lengths.max()
-        padding = np.arange(longest) >= lengths[:, None]
-        arrays = {
-            n: _blanked(self._files.arrays[n][episodes, :longest], padding) for n in self._fields
-        }
+        arrays = self._files.copy_episodes(episodes, self._fields + self._meta, self.fixed_width)
+        lengths = arrays.pop("episode_lens").astype(np.int64)
+        padding = np.arange(self.fixed_width or lengths.max()) >= lengths[:, None]
+        arrays |= {name: _blanked(arrays[name], padding) for name in self._fields}
         if self._with_lengths:
             arrays["_lens"] = lengths
         return arrays | ({"_index": episodes} if self._with_indices else {})
@@ -131,6 +126,7 @@ class StepDataset(EpisodeDataset):
     def _read(self, positions: np.ndarray, episodes: np.ndarray) -> dict[str, Any]:
         steps = self._steps[positions]
         arrays = {name: self._at(name, episodes, steps) for name in self._fields}
+        arrays |= {name: self._files.arrays[name].take(episodes, 0) for name in self._meta}
         return arrays | ({"_indices": np.stack([episodes, steps], 1)} if self._with_indices else {})
 
     def _at(self, name: str, episodes: np.ndarray, steps: np.ndarray) -> np.ndarray:
@@ -273,10 +269,24 @@ class Loader(DataLoader[Tensors]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         keys = self._keys or ()
         as_tuple: Any = namedtuple("Batch", [key.lstrip("_") for key in keys])  # type: ignore[misc]
-        for batch in super().__iter__():
+        for batch in self._batches():
             if self._with_mask and isinstance(batch, dict) and "_lens" in batch:
-                width = self._width or int(batch["_lens"].max())
-                batch["_mask"] = torch.arange(width) < batch["_lens"][:, None]
+                lengths = batch["_lens"]
+                width = self._width or int(lengths.max())
+                batch["_mask"] = torch.arange(width, device=lengths.device) < lengths[:, None]
             if self._device is not None:
                 batch = {name: tensor.to(self._device) for name, tensor in batch.items()}
             yield as_tuple(*chosen("to_named_tuple", keys, batch).values()) if keys else batch
+
+    def _batches(self) -> Iterator[Any]:
+        """`DataLoader` draws seeds and orders on the default device, not on its generator's."""
+        device = torch.device(self.generator.device if self.generator else "cpu")
+        with device:
+            batches = super().__iter__()
+        while True:
+            with device:
+                try:
+                    batch = next(batches)
+                except StopIteration:
+                    return
+            yield batch

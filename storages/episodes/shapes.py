@@ -18,13 +18,16 @@ def fit(field: Field, value: Any, lead: tuple[int, ...]) -> np.ndarray:
     return field.cast(field.filled_with(array) if shape == lead == () else array, lead)
 
 
-def spread(field: Field, value: Any, slots: np.ndarray, has_time: bool) -> np.ndarray:
-    """An update's value, cast and broadcast to `[episodes, (time,) ...]`."""
+def spread(field: Field, value: Any, slots: np.ndarray, steps: int | None) -> np.ndarray:
+    """An update's value, cast and broadcast to `[episodes, (time,) ...]`.
+
+    A scalar is repeated for `steps` steps. A meta field has None.
+    """
     name, array = field.name, as_array(field.name, value)
-    axes = 2 if has_time else 1
+    axes = 1 if steps is None else 2
     array = Field(name, field.dtype, tuple(array.shape)).cast(array)
     if not array.ndim:
-        array = array.reshape((1,) * axes)
+        array = np.broadcast_to(array, (1,) if steps is None else (1, steps))
     elif not slots.ndim:
         array = array[None]
     if array.shape[axes:] in ((), (1,)) and array.ndim >= axes:

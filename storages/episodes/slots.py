@@ -1,0 +1,140 @@
+"""The mapped arrays of a folder, and the order of writes that makes an episode atomic.
+
+Every array has one spare slot at its end. An episode that replaces another is written there first,
+so that whoever opens the folder after a kill can finish the copy.
+"""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from storages.checkpoint import CheckpointError
+from storages.episodes import folders
+from storages.episodes.description import REPLACING, SERIALS, STORED, Description
+
+
+class Slots:
+    """One mapping of a folder: to read ("r"), to write ("r+"), or to change in private ("c")."""
+
+    def __init__(
+        self, folder: Path, description: Description, mode: Literal["r", "r+", "c"]
+    ) -> None:
+        self.description, self._is_private = description, mode == "c"
+        forms = description.arrays()
+        self.maps = [folders.map_array(folder / n, mode, *form) for n, form in forms.items()]
+        self.index, self._lengths, *arrays = (np.asarray(mapped) for mapped in self.maps)
+        self._arrays = dict(zip(description.all_fields(), arrays))
+        self.lengths, self.serials = self._lengths[:-1], self.index[SERIALS:]
+        self.arrays = {name: array[:-1] for name, array in self._arrays.items()}
+        self.defaults = description.defaults()
+
+        index = self.index.copy()
+        fault = _fault_of(description, index, self._lengths.copy())
+        if fault and np.array_equal(index, self.index):  # or else a writer came between the copies
+            raise CheckpointError(f"{folder} is corrupt: {fault}")
+
+    @property
+    def num_stored(self) -> int:
+        """How many episodes were stored since the last `clear`, replaced ones included."""
+        return int(self.index[STORED])
+
+    @property
+    def num_episodes(self) -> int:
+        """How many slots, from slot 0, hold an episode."""
+        return min(self.num_stored, len(self.lengths))
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether a write has begun and not ended."""
+        count = self.num_episodes
+        is_whole = _whole(self.serials, self.lengths)[:count].all()
+        return bool(self.index[REPLACING] or self.lengths[count:].any() or not is_whole)
+
+    def append(self, values: Mapping[str, np.ndarray], length: int) -> None:
+        """Store one episode in the next slot. What `values` lacks, and all padding, is default."""
+        self._finish_replacing()
+        number = self.num_stored
+        slot = min(number, len(self.lengths))  # a free slot, or else the spare one
+        for name, array in self._arrays.items():
+            default = self.defaults[name]
+            if name in self.description.meta_fields:
+                array[slot] = values.get(name, default)
+            else:
+                array[slot, :length] = values.get(name, default)
+                array[slot, length:] = default
+        try:
+            self._lengths[slot] = length
+            if slot < len(self.lengths):
+                self._publish(number)
+            else:
+                self.index[REPLACING] = number
+                self._finish_replacing()
+        except BaseException:  # Ctrl-C
+            self.recover()
+            raise
+
+    def rewrite(self, slots: np.ndarray, start: int, changes: Mapping[str, np.ndarray]) -> None:
+        """Set `[len(slots), (time,) ...]` values from step `start` to each episode's end."""
+        for name, change in changes.items():
+            for slot, value in zip(slots.tolist(), change):
+                if name in self.description.meta_fields:
+                    self.arrays[name][slot] = value
+                else:
+                    existing = self.arrays[name][slot, start : self.lengths[slot]]
+                    existing[: len(value)] = value[: len(existing)]
+
+    def clear(self) -> None:
+        """Forget every episode."""
+        self._finish_replacing()
+        self.index[STORED] = 0
+        self.serials[:] = self.lengths[:] = 0
+
+    def recover(self) -> None:
+        """Finish the replacement that has begun, and forget episodes that were not finished."""
+        self._finish_replacing()
+        leading = np.logical_and.accumulate(_whole(self.serials, self.lengths))
+        count = np.count_nonzero(leading) if self.num_stored else 0  # `clear` resets this first
+        if count != self.num_episodes:  # a power cut keeps some pages and loses others
+            self.index[STORED] = count
+        self.serials[count:] = self.lengths[count:] = 0
+
+    def _finish_replacing(self) -> None:
+        if number := int(self.index[REPLACING]):
+            slot = number % len(self.lengths)
+            self.serials[slot] = 0
+            for array in *self._arrays.values(), self._lengths:
+                array[slot] = array[-1]
+            self._publish(number)
+            self.index[REPLACING] = 0
+
+    def _publish(self, number: int) -> None:
+        # The clock alone may not tick between two episodes. Readers that each finish the same
+        # replacement in private must agree on its serial number, so they leave the clock out.
+        clock = 0 if self._is_private else time.time_ns()
+        self.serials[number % len(self.lengths)] = clock + number
+        self.index[STORED] = number + 1
+
+
+def _whole(serials: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    return (serials != 0) & (lengths != 0)
+
+
+def _fault_of(about: Description, index: np.ndarray, lengths: np.ndarray) -> str | None:
+    """What is wrong with an index, other than what a kill or a power cut leaves."""
+    stored, replacing, room = int(index[STORED]), int(index[REPLACING]), about.max_episodes
+    whole = _whole(index[SERIALS:], lengths[:-1])
+    if lengths.min() < 0 or lengths.max() > about.max_timesteps:
+        return "it has impossible episode lengths"
+    if not 0 <= stored <= (2**62 if about.circular else room):
+        return f"its index counts {stored} episodes"
+    if replacing:
+        is_due = about.circular and replacing >= room and stored - replacing in (0, 1)
+        whole[replacing % room] = lengths[-1] > 0
+        if not is_due or not whole.all():
+            return f"its index has episode {replacing} waiting, which cannot be"
+    if (whole[1:stored] > whole[:stored][:-1]).any():
+        return "one of its episodes has no length or no serial number"
+    return None
