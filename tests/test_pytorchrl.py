@@ -83,7 +83,7 @@ def test_n_step_batches_stop_at_episode_ends():
 
 
 def test_errors_become_priorities_and_the_window_is_recent():
-    storage = build(size=10, alpha=1, eta=0.5, cmin=4)
+    storage = build(size=10, alpha=1, eta=0.1, cmin=4)
     collect(storage, 0, 14)
     whole, recent = storage.generate_batches(2, 64)
     assert (whole["ck"], set(recent[OBS].flatten().tolist())) == (20, {12, 13})
@@ -92,6 +92,58 @@ def test_errors_become_priorities_and_the_window_is_recent():
     np.testing.assert_allclose(storage.buffer.priorities(whole["idxs"]), whole[OBS][:, 0], 1e-5)
     with pytest.raises(ValueError, match="errors"):
         storage.after_gradients(whole, {ALGORITHM: {}})
+
+
+@pytest.mark.parametrize(("num_mini_batch", "num_epochs"), [(1, 1), (2, 1), (4, 3)])
+def test_eres_windows_do_not_depend_on_the_length_of_a_round(num_mini_batch, num_epochs):
+    storage = build(size=20, eta=0.9, cmin=1)
+    collect(storage, 0, 20)
+    rounds = (storage.generate_batches(num_mini_batch, 4, num_epochs) for _ in range(12))
+    windows = [batch["ck"] for batches in rounds for batch in batches]
+    assert windows[:12] == [int(40 * 0.9**k) for k in range(12)]
+
+
+@pytest.mark.parametrize("kind", [adapter.PERBuffer, adapter.EREBuffer])
+def test_any_option_of_per_turns_priorities_on(kind):
+    given = {"beta": 1.0}, {"epsilon": 0.0}, {"default_error": None}, {}, {"alpha": 0, "beta": 0.5}
+    assert [build(kind, **options).buffer.alpha for options in given] == [0.6, 0.6, 0.6, 0, 0]
+
+
+def test_beta_waits_for_alpha():
+    storage = build(alpha=0, beta=0.5)
+    storage.update_storage_parameter("beta", 0.7)
+    collect(storage, 0, 3)
+    assert storage.size == 3
+    storage.update_storage_parameter("alpha", 1)
+    assert (storage.buffer.alpha, storage.buffer.beta) == (1, 0.7)
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_priorities_stay_flat_under_an_algorithm_that_reports_no_errors(recurrent):
+    storage = build(recurrent=recurrent, alpha=0.6, default_error=2)
+    collect(storage, 0, 10)
+    (batch,) = storage.generate_batches(1, 8)
+    seen = dict(batch) if recurrent else batch
+    del seen["per_weights"], seen["n_step"]  # as TD3 and DDPG do
+    assert storage.after_gradients(batch, {ALGORITHM: {}})[ALGORITHM]["beta"] == 1
+    np.testing.assert_allclose(storage.buffer.priorities(storage.buffer.item_ids()), 2, 1e-5)
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_a_default_device_changes_nothing(recurrent):
+    plain, other = (build(recurrent=recurrent, alpha=1) for _ in range(2))
+    for storage in plain, other:
+        collect(storage, 0, 10)
+    with torch.device("meta"):
+        (found,) = other.generate_batches(1, 8)
+    (expected,) = plain.generate_batches(1, 8)
+    for key in expected.keys() - {"idxs", "ck"}:
+        assert_same(found[key], expected[key])
+
+
+def test_text_is_refused_by_name():
+    with pytest.raises(ValueError, match=r"Observation\.mission"):
+        build().insert_transition({OBS: {"mission": ["go"]}})
 
 
 def test_recurrent_batches_are_flat_and_sequence_major():

@@ -1,4 +1,4 @@
-"""The adapter under PyTorchRL's own SAC and DDQN. `make test-pytorchrl` gives it an environment."""
+"""The adapter under PyTorchRL's own algorithms. `make test-pytorchrl` gives it an environment."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ prl = pytest.importorskip("pytorchrl")
 import gym  # noqa: E402
 from pytorchrl.agent.actors import OffPolicyActor  # noqa: E402
 from pytorchrl.agent.actors.memory_networks import GruNet  # noqa: E402
-from pytorchrl.agent.algorithms import DDQN, SAC  # noqa: E402
+from pytorchrl.agent.algorithms import DDPG, DDQN, SAC, TD3  # noqa: E402
 
 from storages.adapters import pytorchrl as adapter  # noqa: E402
 
@@ -73,3 +73,32 @@ def test_their_updates_fit_the_rewards_through_our_storage(kind, recurrent, shar
         assert values.tolist() == pytest.approx([0.25, 0.5, 1], abs=0.12)
     if storage_name in ("per", "ere"):
         assert buffer.priorities(buffer.item_ids()).median() < 0.5
+
+
+@pytest.mark.parametrize("storage_name", ["per", "ere"])
+@pytest.mark.parametrize("recurrent", [False, True])
+@pytest.mark.parametrize("kind", [TD3, DDPG])
+def test_algorithms_that_report_no_errors_run_on_flat_priorities(kind, recurrent, storage_name):
+    torch.manual_seed(0)
+    actor = OffPolicyActor(
+        "cpu", gym.spaces.Box(0, 1, (3,)), gym.spaces.Box(-1, 1, (1,)), getattr(prl, kind.__name__),
+        recurrent_net=GruNet if recurrent else None, num_critics=2 if kind is TD3 else 1,
+        noise="NoNoise",
+    )  # fmt: skip
+    algorithm = kind(torch.device("cpu"), None, actor, gamma=0.5, update_every=4, lr_q=0.03)
+    storage = FACTORIES[storage_name]("cpu", actor, algorithm, None)
+    obs, rhs, done = actor.actor_initial_states(torch.eye(3)[:1])
+    for _ in range(30):
+        next_obs, ended = obs.roll(1, 1), obs[:, 2:]
+        row = prl.DataTransition(obs, rhs, done, done * 0, ended, next_obs, rhs, ended, [{}])
+        storage.insert_transition(row._asdict())
+        obs, done = next_obs, ended
+
+    losses = []
+    for batch in storage.generate_batches(40, 32):
+        _, info = algorithm.compute_gradients(batch, grads_to_cpu=False)
+        info = storage.after_gradients(batch, {prl.ALGORITHM: info})[prl.ALGORITHM]
+        algorithm.apply_gradients()
+        losses.append(info.get("loss_q1", info.get("loss_q")))
+    assert losses[-1] < losses[0] / 3
+    assert len(storage.buffer.priorities(storage.buffer.item_ids()).unique()) == 1

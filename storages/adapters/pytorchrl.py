@@ -15,6 +15,8 @@ import optree
 import torch
 
 import storages
+from storages import checks
+from storages.adapters.options import PER_ALPHA, asks_for_per, build, rules_of
 from storages.fields import as_numpy
 
 OBS, RHS, DONE, ACT, REW = "Observation", "RecurrentHiddenStates", "Done", "Action", "Reward"
@@ -26,6 +28,8 @@ _EXTRAS = (DONE, "IntrinsicReward", "ActionProbs")
 _KEYS = (OBS, RHS, ACT, REW, OBS2, RHS2, DONE2, *_EXTRAS)
 _LOGGED = {"beta": "beta", "eta": "eta", "ck": "ck", "reward_gradient": "RewardGradient"}
 _MIN_EPSILON = 1e-6  # PyTorchRL's default of 0 would lose for good an item with no error
+_PER_DEFAULTS = {"alpha": 0.0, "beta": 1.0, "default_error": 1_000_000}  # PyTorchRL's
+_UNSET: Any = object()
 
 _map: Any = optree.tree_map
 
@@ -54,6 +58,10 @@ class ReplayBuffer:
         self._last_collector: str | None = None
         self._blank_states: dict[str, Any] = {}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._options = rules_of(self._buffer) | self._options
+
     @classmethod
     def create_factory(cls, size: int, **options: Any) -> Callable[..., Any]:
         """A `storage_factory` for PyTorchRL's `Scheme`."""
@@ -75,8 +83,8 @@ class ReplayBuffer:
         """Keep a copy of one `[num_proc, ...]` row."""
         is_needed = self.recurrent_actor or not self._outbox  # others' states are only for shape
         keys = (key for key in _KEYS if is_needed or key not in (RHS, RHS2))
-        row = {key: sample[key] for key in keys if sample.get(key) is not None}
-        self._outbox.append(_map(lambda leaf: as_numpy("a transition", leaf).copy(), row))
+        row: Any = {key: sample[key] for key in keys if sample.get(key) is not None}
+        self._outbox.append(optree.tree_map_with_path(_host_copy, row))
 
     def get_all_buffer_data(self, data_to_cpu: bool = False) -> dict[str, Any]:
         """The rows since the last `reset`, as `[time, num_proc, ...]` arrays."""
@@ -123,37 +131,54 @@ class ReplayBuffer:
     def generate_batches(
         self, num_mini_batch: int, mini_batch_size: int, num_epochs: int = 1
     ) -> Iterator[dict[str, Any]]:
-        """Batches of float32 tensors. With a recurrent actor they are flat and sequence-major."""
+        """Batches of float32 tensors. With a recurrent actor they are flat and sequence-major.
+
+        ERE's windows go on from call to call, so its strength does not depend on their number.
+        """
         if not self.buffer.can_sample:  # here, since the worker swallows a generator's errors
             raise ValueError("nothing can be drawn yet; raise the algorithm's start_steps")
+        count = checks.integer("num_mini_batch", num_mini_batch, low=0)
+        count *= checks.integer("num_epochs", num_epochs, low=0)
+        size = checks.integer("mini_batch_size", mini_batch_size)
         if self.recurrent_actor:
-            mini_batch_size = mini_batch_size // self.sequence_length + 1
-        batches = self._buffer.generate_batches(num_mini_batch, mini_batch_size, num_epochs)
-        return map(self._as_dict, batches)
+            size = size // self.sequence_length + 1
+        return (self._as_dict(self._buffer.sample(size)) for _ in range(count))
 
     def after_gradients(self, batch: dict[str, Any], info: dict[str, Any]) -> dict[str, Any]:
         """Turn the algorithm's errors into priorities, and add the schedules to its info."""
-        errors = info[ALGORITHM].pop("errors", None)
+        idxs, errors = batch["idxs"], info[ALGORITHM].pop("errors", None)
         if errors is not None and self.recurrent_actor:
-            errors = errors.reshape(len(batch["idxs"]), -1).T
-        drawn = _Drawn(batch["idxs"], batch["ck"])
-        schedules = self._buffer.after_gradients(drawn, {"errors": errors})
+            errors = errors.reshape(len(idxs), -1).T
+        # TD3 and DDPG report none, and pop the weights: after a burn-in, from a copy of the batch.
+        if errors is None and (self.recurrent_actor or "per_weights" not in batch):
+            idxs, errors = idxs[:0], np.zeros(0)
+        schedules = self._buffer.after_gradients(_Drawn(idxs, batch["ck"]), {"errors": errors})
         info[ALGORITHM] |= {theirs: schedules[n] for n, theirs in _LOGGED.items() if n in schedules}
         return info
 
     def update_storage_parameter(self, parameter_name: str, new_parameter_value: Any) -> None:
         """Set `alpha`, `beta`, `eta`, `cmin`, or the `max_size` of a storage that only collects."""
         if parameter_name != "max_size":
-            self._buffer.update_storage_parameter(parameter_name, new_parameter_value)
-            self._options[parameter_name] = new_parameter_value
+            self._set(parameter_name, new_parameter_value)
         elif self._buffer.num_rows and new_parameter_value != self.max_size:
             raise ValueError("max_size cannot change once rows are stored")
         else:
             self.max_size = new_parameter_value
 
+    def _set(self, name: str, value: Any) -> None:
+        """The buffer gets beta only while it has priorities, so until then beta waits here."""
+        beta_waits = getattr(self._buffer, "alpha", None) == 0
+        if name == "beta" and beta_waits:
+            checks.number("beta", value, 0, 1)
+        else:
+            self._buffer.update_storage_parameter(name, value)
+        self._options |= rules_of(self._buffer) | {name: value}
+        if name == "alpha" and value and beta_waits and "beta" in self._options:
+            self._buffer.update_storage_parameter("beta", self._options["beta"])
+
     def _new_buffer(self, num_proc: int) -> Any:
         shape = {"size": self.max_size, "num_proc": num_proc, "autoreset": "disabled"}
-        return self._kind(**shape, **self._options)  # type: ignore[arg-type]
+        return build(self._kind, shape | self._options)
 
     def _as_dict(self, batch: Any) -> dict[str, Any]:
         if self.recurrent_actor:
@@ -177,7 +202,7 @@ class NStepReplayBuffer(ReplayBuffer):
 
 
 class PERBuffer(NStepReplayBuffer):
-    """With prioritized replay."""
+    """With prioritized replay. Without any of its options alpha is 0, as in PyTorchRL."""
 
     _kind = storages.PERBuffer
 
@@ -186,14 +211,17 @@ class PERBuffer(NStepReplayBuffer):
         cls,
         size: int,
         n_step: int = 1,
-        epsilon: float = 0.0,
-        alpha: float = 0.0,
-        beta: float = 1.0,
-        default_error: float | None = 1_000_000,
+        epsilon: float = _UNSET,
+        alpha: float = _UNSET,
+        beta: float = _UNSET,
+        default_error: float | None = _UNSET,
         **options: Any,
     ) -> Callable[..., Any]:
-        options |= {"alpha": alpha, "beta": beta, "default_error": default_error}
-        return super().create_factory(size, n_step, epsilon=epsilon or _MIN_EPSILON, **options)
+        per = {"epsilon": epsilon, "alpha": alpha, "beta": beta, "default_error": default_error}
+        options |= {name: value for name, value in per.items() if value is not _UNSET}
+        defaults = _PER_DEFAULTS | ({"alpha": PER_ALPHA} if asks_for_per(options) else {})
+        options["epsilon"] = options.get("epsilon") or _MIN_EPSILON
+        return super().create_factory(size, n_step, **defaults | options)
 
 
 class EREBuffer(PERBuffer):
@@ -206,10 +234,10 @@ class EREBuffer(PERBuffer):
         cls,
         size: int,
         n_step: int = 1,
-        epsilon: float = 0.0,
-        alpha: float = 0.0,
-        beta: float = 1.0,
-        default_error: float | None = 1_000_000,
+        epsilon: float = _UNSET,
+        alpha: float = _UNSET,
+        beta: float = _UNSET,
+        default_error: float | None = _UNSET,
         eta: float = 1.0,
         cmin: int = 5000,
         **options: Any,
@@ -221,6 +249,10 @@ class EREBuffer(PERBuffer):
 class _Drawn(NamedTuple):
     idxs: np.ndarray
     ck: int
+
+
+def _host_copy(path: tuple[Any, ...], leaf: Any) -> np.ndarray:
+    return as_numpy(".".join(map(str, path)), leaf).copy()
 
 
 def _sequence_data(batch: storages.SequenceBatch, burn_in: int, n_step: int) -> dict[str, Any]:
