@@ -1,37 +1,39 @@
 """PER, ERE and n-step returns for Stable-Baselines3's off-policy algorithms, unmodified."""
 
-import dataclasses
 import inspect
-from collections.abc import Iterator
+import warnings
 from typing import Any
 
 import numpy as np
+import optree
 import torch
 from gymnasium import spaces
 from stable_baselines3.common import buffers
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
-from torch.utils import _pytree as pytree
 
+from storages.adapters.options import build, kind_for, rules_of
+from storages.adapters.sb3_spaces import channels_first, scaled, stored_action, stored_obs
 from storages.adapters.weighted_loss import UnweightedLossError, Weighting
 from storages.batch import Batch
-from storages.ere import EREBuffer
-from storages.per import PERBuffer
 from storages.replay import ReplayBuffer
 
-_ERE_OPTIONS = {"eta", "cmin", "eta_schedule", "window_base"}
-_PER_OPTIONS = {"alpha", "beta", "epsilon", "default_error", "anneal_steps"}
-_MAX_CALL_DEPTH = 6
+_CPU = torch.device("cpu")
+
+_map: Any = optree.tree_map
+
+# SB3 says this of every custom buffer, but ours does read the model's n_steps.
+warnings.filterwarnings("ignore", r"`n_steps=\d+` is ignored because .*\(`SB3Buffer`\)")
 
 
 class SB3Buffer(buffers.ReplayBuffer):
     """A `replay_buffer_class`, whose `replay_buffer_kwargs` are the options of relive's buffers.
 
-    Any option of ERE makes it an `EREBuffer`, and otherwise any of PER a `PERBuffer`. `gamma` is
-    the model's, and another one is an error. `n_steps` is SB3's spelling of `n_step`.
+    Any option of ERE makes it an `EREBuffer`, and any of PER turns priorities on. `gamma`,
+    `n_steps` (SB3's spelling of `n_step`) and the device are the model's.
     """
 
-    _pending: tuple[Batch, Weighting, bool] | None
+    _pending: tuple[torch.Tensor, Weighting] | None  # the ids of a batch whose errors are due
 
     def __init__(
         self,
@@ -56,8 +58,8 @@ class SB3Buffer(buffers.ReplayBuffer):
         self.handle_timeout_termination = handle_timeout_termination
         if "n_steps" in options:
             options["n_step"] = options.pop("n_steps")
-        if model := _calling_model().get("self"):
-            options.setdefault("gamma", model.gamma)
+        if model := _calling_model("_setup_model"):
+            options = {"gamma": model.gamma, "n_step": model.n_steps} | options
         if "seed" not in options:  # a model's seed reaches its buffer only through NumPy's
             options["seed"] = int(np.random.randint(2**31))
         # A second learn() resets the envs without a word, which shows as a gap.
@@ -73,30 +75,27 @@ class SB3Buffer(buffers.ReplayBuffer):
     @property
     def buffer(self) -> Any:
         """The relive buffer inside, with the errors of the last batch applied."""
-        if self._pending:
-            (batch, weighting, is_training), self._pending = self._pending, None
-            if weighting.errors:
-                errors = weighting.errors
-                mean = errors[0] if len(errors) == 1 else torch.stack(errors).abs().mean(0)
-                self._buffer.update_priorities(batch.idxs, mean)
-            elif is_training:
-                raise UnweightedLossError("the rewards of its last batch reached no loss")
-        return self._buffer
+        return self._buffer_for(self.device)
+
+    def size(self) -> int:
+        """The number of stored steps for each env, rounded up."""
+        return -(-len(self._buffer) // self.n_envs)
 
     def reset(self) -> None:
         """Forget everything."""
         super().reset()
-        given = self._options.keys()
-        kind = PERBuffer if given & _PER_OPTIONS else ReplayBuffer
-        kind = EREBuffer if given & _ERE_OPTIONS else kind
-        self._buffer = kind(self._capacity, **self._options)
+        placement = {"capacity": self._capacity, "device": self.device}
+        self._buffer = build(kind_for(self._options), self._options | placement)
         self.buffer_size = self._buffer.size
         self._pending = None
-        self._round: Iterator[Batch] = iter(())
-        self._drawn = self._drawn_last_round = self._batch_size = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_buffer": self.buffer, "_pending": None, "_round": iter(())}
+        self._buffer_for(_CPU)  # so that the file opens on a machine without the model's device
+        return vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._options = rules_of(self._buffer) | self._options
 
     def add(
         self,
@@ -107,52 +106,69 @@ class SB3Buffer(buffers.ReplayBuffer):
         done: Any,
         infos: list[dict[str, Any]],
     ) -> None:
-        """Store one step of each env. SB3 has already put final observations in `next_obs`."""
-        terminated = truncated = done
+        """Store one step of each env. A single env may leave out the env axis.
+
+        As in SB3's own buffer, `action` is already scaled, and `next_obs` has final observations.
+        """
+        lead = (self.n_envs,)
+        terminated = truncated = done = np.atleast_1d(done)
         if np.count_nonzero(done):
             timed_out = np.array([info.get("TimeLimit.truncated", False) for info in infos])
             truncated = np.logical_and(done, timed_out) & self.handle_timeout_termination
             terminated = np.logical_and(done, ~truncated)
-        action = np.asarray(action).reshape(self.n_envs, self.action_dim)
-        self.buffer.add(obs, action, next_obs, reward, terminated, truncated)
-        self.pos = (self.pos + 1) % self.buffer_size
-        self.full = self.full or self.pos == 0
-        if self._drawn:
-            self._round, self._drawn_last_round, self._drawn = iter(()), self._drawn, 0
+        obs = stored_obs("obs", obs, self.observation_space, lead)
+        next_obs = stored_obs("next_obs", next_obs, self.observation_space, lead)
+        action = stored_action(action, self.action_space, lead)
+        self._apply_errors()
+        self._buffer.add(obs, action, next_obs, np.atleast_1d(reward), terminated, truncated)
+        self._update_position()
+
+    def extend_recorded(self, **rows: Any) -> None:
+        """The inner buffer's `extend`, for `[time, n_envs, ...]` steps as the envs saw them."""
+        lead, space = np.shape(rows["reward"]), self.observation_space
+        for name in "obs", "next_obs":
+            rows[name] = stored_obs(name, channels_first(rows[name], space), space, lead)
+        action = stored_action(rows["action"], self.action_space, lead)
+        rows["action"] = scaled(action, self.action_space)
+        if not self.handle_timeout_termination:
+            rows["terminated"] = np.logical_or(rows["terminated"], rows["truncated"])
+        self.buffer.extend(**rows)
+        self._update_position()
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
-        """The next batch of this round of gradient steps, normalized by a `VecNormalize`."""
-        buffer = self.buffer
-        batch = next(self._round, None) if batch_size == self._batch_size else None
-        if batch is None:
-            batch = self._start_round(batch_size)
-        self._drawn += 1
-
-        if env is not None:
-            batch.reward = self._normalized_rewards(batch, env)
-            batch.obs = _normalized(batch.obs, env)
-            batch.next_obs = _normalized(batch.next_obs, env)
-        if self.device != buffer.device:  # loading assigns the device
-            batch = dataclasses.replace(pytree.tree_map(self._on_device, batch), idxs=batch.idxs)
+        """A batch, normalized by a `VecNormalize`. Only a loss in `train` is weighted."""
+        if model := _calling_model("train"):
+            self._check_discount(model)
+            self._check_n_steps(model)
+        if env is None:
+            batch = self.buffer.sample(batch_size)
+        else:
+            batch = self._normalized_batch(batch_size, env)
         rewards, dones = batch.reward.unsqueeze_(1), batch.terminated.float().unsqueeze_(1)
-        if getattr(buffer, "alpha", 0):
+        if model is not None and getattr(self._buffer, "alpha", 0) > 0:
             weighting = Weighting(batch.per_weights.unsqueeze_(1))
-            rewards, self._pending = weighting.mark(rewards), (batch, weighting, self._is_training)
+            rewards, self._pending = weighting.mark(rewards), (batch.idxs, weighting)
         kind: Any = DictReplayBufferSamples if isinstance(batch.obs, dict) else ReplayBufferSamples
-        obs, next_obs = _as_columns(batch.obs), _as_columns(batch.next_obs)
+        obs, next_obs = _map(_as_column, (batch.obs, batch.next_obs))
         return kind(obs, batch.action, next_obs, dones, rewards, batch.discount.unsqueeze_(1))
 
-    def _on_device(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self.device)
+    def _buffer_for(self, device: torch.device) -> Any:
+        """The up-to-date buffer, delivering to `device`. Loading may have changed the model's."""
+        self._apply_errors()
+        _deliver_to(self._buffer, device)
+        return self._buffer
 
-    def _start_round(self, batch_size: int) -> Batch:
-        """ERE needs the round's length, which `train` knows. Other callers repeat their last."""
-        caller = _calling_model()
-        self._check_discount(caller.get("self"))
-        self._is_training, self._batch_size = "gradient_steps" in caller, batch_size
-        count = caller.get("gradient_steps") or self._drawn_last_round or 1
-        self._round = self._buffer.generate_batches(count, batch_size)
-        return next(self._round)
+    def _apply_errors(self) -> None:
+        if self._pending:
+            (idxs, weighting), self._pending = self._pending, None
+            if not (errors := weighting.errors):
+                raise UnweightedLossError("the rewards of its last batch reached no loss")
+            mean = errors[0] if len(errors) == 1 else torch.stack(errors).abs().mean(0)
+            self._buffer.update_priorities(idxs, mean)
+
+    def _update_position(self) -> None:
+        laps, self.pos = divmod(-(-self._buffer.num_added // self.n_envs), self.buffer_size)
+        self.full = laps > 0
 
     def _check_discount(self, model: Any) -> None:
         if model is not None and abs(model.gamma - self._buffer.gamma) > 1e-9:
@@ -160,35 +176,54 @@ class SB3Buffer(buffers.ReplayBuffer):
                 f"the replay buffer has gamma={self._buffer.gamma}, but the model has {model.gamma}"
             )
 
+    def _check_n_steps(self, model: OffPolicyAlgorithm) -> None:
+        if model.n_steps not in (1, self._buffer.n_step):  # 1 is SB3's default, and no choice
+            raise ValueError(
+                f"the replay buffer has n_step={self._buffer.n_step}, but the model has "
+                f"n_steps={model.n_steps}; set model.n_steps to the buffer's"
+            )
+
+    def _normalized_batch(self, batch_size: int, env: Any) -> Batch:
+        """`VecNormalize` works on arrays, so this batch stops on the host."""
+        batch = self._buffer_for(_CPU).sample(batch_size)
+        batch.reward = self._normalized_rewards(batch, env)
+        batch.obs, batch.next_obs = _normalized(batch.obs, env), _normalized(batch.next_obs, env)
+        if self.device != _CPU:
+            for name in vars(batch).keys() - {"idxs", "ck"}:
+                setattr(batch, name, _map(lambda leaf: leaf.to(self.device), getattr(batch, name)))
+        return batch
+
     def _normalized_rewards(self, batch: Batch, env: Any) -> torch.Tensor:
         """Each reward is scaled and clipped before the n-step sum."""
         ahead = np.arange(self._buffer.n_step)
         rewards = self._buffer.rewards(batch.idxs.numpy()[:, None] + ahead * self.n_envs)
-        discounts = self._buffer.gamma**ahead * (ahead < batch.n_step.numpy(force=True)[:, None])
+        discounts = self._buffer.gamma**ahead * (ahead < batch.n_step.numpy()[:, None])
         return torch.from_numpy((env.normalize_reward(rewards) * discounts).sum(1, np.float32))
 
 
+def _deliver_to(buffer: ReplayBuffer, device: torch.device) -> None:
+    if buffer.device != device:
+        buffer._placement["device"], buffer._readers = device, {}
+
+
 def _normalized(obs: Any, env: Any) -> Any:
-    arrays = pytree.tree_map(torch.Tensor.numpy, obs)
-    return pytree.tree_map(torch.from_numpy, env.normalize_obs(arrays))
+    return _map(torch.from_numpy, env.normalize_obs(_map(torch.Tensor.numpy, obs)))
 
 
-def _as_columns(obs: Any) -> Any:
+def _as_column(obs: torch.Tensor) -> torch.Tensor:
     """SB3 keeps a Discrete observation as `[B, 1]`."""
-    if isinstance(obs, dict):
-        return {key: _as_columns(leaf) for key, leaf in obs.items()}
     return obs if obs.ndim > 1 else obs.unsqueeze_(1)
 
 
-def _calling_model() -> Any:
-    """The locals of the model's method that led to this call, or nothing.
+def _calling_model(method: str) -> OffPolicyAlgorithm | None:
+    """The model whose `method` led to this call, if any.
 
-    SB3 tells a custom buffer neither its discount nor its number of gradient steps.
+    SB3 tells a custom buffer neither the model's settings nor whom a batch is for.
     """
     frame = inspect.currentframe()
-    for _ in range(_MAX_CALL_DEPTH):
-        frame = frame and frame.f_back
-        is_ours = frame and frame.f_code.co_name in ("train", "_setup_model")
-        if frame and is_ours and isinstance(frame.f_locals.get("self"), OffPolicyAlgorithm):
-            return frame.f_locals
-    return {}
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == method:
+            model = frame.f_locals.get("self")
+            if isinstance(model, OffPolicyAlgorithm):
+                return model
+    return None

@@ -7,9 +7,9 @@ stays in that subclass, which then takes over the loss that the target is passed
 from collections.abc import Callable
 from typing import Any
 
+import optree
 import torch
 from torch.nn import functional
-from torch.utils import _pytree as pytree
 
 _LOSSES = (
     functional.mse_loss,
@@ -59,8 +59,9 @@ class _Target(torch.Tensor):
         cls, function: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
         options = options or {}
+        given: Any = arguments, options
         marked = [value for value in arguments if isinstance(value, cls)] or [
-            leaf for leaf in pytree.tree_leaves((arguments, options)) if isinstance(leaf, cls)
+            leaf for leaf in optree.tree_leaves(given) if isinstance(leaf, cls)
         ]
         with torch._C.DisableTorchFunctionSubclass():
             if function in _LOSSES:
