@@ -1,14 +1,16 @@
-"""Playing a policy: with exploration to collect steps, and without to evaluate it."""
+"""Playing a policy: to collect steps, and to evaluate it."""
 
 from contextlib import closing
 from typing import Any
 
 import numpy as np
+from gymnasium.vector.utils import concatenate, create_empty_array
 
 from algos.envs import is_atari, make_envs
-from algos.networks import Policy, forget
+from algos.networks import Policy, forget, keep_only
 
 _EVAL_ENVS = 20
+_ATARI_EVAL_EXPLORATION = 0.05  # as in Mnih et al. (2015): a game waits for FIRE after each life
 _MAX_EVAL_STEPS = 27_000  # Atari's 30 minutes; it ends a policy that loops in an env with no limit
 
 
@@ -54,26 +56,42 @@ class Collector:
 def play(
     policy: Policy, env_id: str, episodes: int, seed: int, render_mode: str | None = None
 ) -> list[float]:
-    """The returns of `episodes` episodes without exploration, from seeds `seed`, `seed + 1`..."""
+    """The returns of `episodes` episodes, from seeds `seed`, `seed + 1`...
+
+    The policy does not explore, but in Atari games a few actions are random.
+    """
     returns: list[float] = []
-    with closing(
-        make_envs(env_id, 1 if render_mode else min(episodes, _EVAL_ENVS), render_mode)
-    ) as envs:
+    count = 1 if render_mode else min(episodes, _EVAL_ENVS)
+    with closing(make_envs(env_id, count, render_mode)) as envs:
+        exploration = _ATARI_EVAL_EXPLORATION if is_atari(env_id) else 0.0
         while len(returns) < episodes:
-            returns += _play_once(policy, envs, seed + len(returns))
-    return returns[:episodes]
+            seeds = range(seed + len(returns), seed + episodes)[:count]
+            returns += _play_once(policy, envs, seeds, exploration)
+    return returns
 
 
-def _play_once(policy: Policy, envs: Any, seed: int) -> list[float]:
-    """Only each env's first episode counts, or short episodes would weigh more than long ones."""
-    obs, _ = envs.reset(seed=seed)
-    state = policy.initial_state(envs.num_envs)
-    returns, playing = np.zeros(envs.num_envs), np.ones(envs.num_envs, bool)
+def _play_once(policy: Policy, envs: Any, seeds: range, exploration: float) -> list[float]:
+    """One episode from each seed. The envs step singly, so that each stops at its own end."""
+    space, generator = envs.single_observation_space, np.random.default_rng(seeds[0])
+    playing = {}  # the observation of each env whose episode goes on
+    for index, seed in enumerate(seeds):
+        playing[index], _ = envs.envs[index].reset(seed=seed)
+        envs.envs[index].action_space.seed(seed)
+    returns, state = [0.0] * len(seeds), policy.initial_state(len(seeds))
     for _ in range(envs.spec.max_episode_steps or _MAX_EVAL_STEPS):
-        action, state = policy.act(obs, state)
-        obs, reward, terminated, truncated, _ = envs.step(action)
-        returns += reward * playing
-        playing &= ~(terminated | truncated)
-        if not playing.any():
+        empty: Any = create_empty_array(space, len(playing))
+        actions, state = policy.act(concatenate(space, list(playing.values()), empty), state)
+        goes_on = []
+        for index, action in zip(list(playing), actions):
+            env = envs.envs[index]
+            if generator.random() < exploration:
+                action = env.action_space.sample()
+            playing[index], reward, terminated, truncated, _ = env.step(action)
+            returns[index] += np.asarray(reward).item()
+            goes_on.append(not (terminated or truncated))
+            if not goes_on[-1]:
+                del playing[index]
+        if not playing:
             break
-    return returns.tolist()
+        state = keep_only(state, goes_on)
+    return returns

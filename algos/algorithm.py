@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from algos.adam import Adam
 from algos.lessons import Lesson, SequenceLesson
 from algos.networks import Policy
-from storages import Batch, SequenceBatch, Sequences
+from storages import Batch, SequenceBatch, Sequences, checks
 
 Module = TypeVar("Module", bound=nn.Module)
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -59,9 +59,12 @@ class Algorithm(nn.Module):
         return {"optimizers": self._optimizer_state(), "num_updates": self.num_updates}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.num_updates = state["num_updates"]
+        self.num_updates = checks.integer("num_updates", state["num_updates"], low=0)
         for tensor, saved in zip(self._optimizer_state(), state["optimizers"], strict=True):
             tensor.copy_(saved)
+        for count, *moments in (optimizer.state for optimizer in self.optimizers):
+            if count < 0 or any((squares < 0).any() for squares in moments[len(moments) // 2 :]):
+                raise ValueError("an optimizer has a negative count or mean square")
 
     def _optimizer_state(self) -> list[Tensor]:
         return [tensor for optimizer in self.optimizers for tensor in optimizer.state]

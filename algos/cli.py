@@ -10,6 +10,7 @@ import tyro
 from tyro.conf import Positional
 
 from algos import plots, training
+from algos.runs import Run
 from algos.settings import Settings
 from storages import inspection
 
@@ -64,13 +65,17 @@ def inspect(path: Positional[Path], plot: Path | None = None) -> None:
     """Check a saved buffer, and print its settings, fields, fill and memory.
 
     Args:
-        path: The file that `save` wrote, or an EpisodeBuffer's folder.
+        path: The file that `save` wrote, an EpisodeBuffer's folder, or a run's folder.
         plot: Draw the priorities, and each age's chance of being drawn, in this picture.
     """
-    summary = inspection.summarize(path)
-    print(summary)
+    run = Run(path)
+    buffers = []
+    for file in run.buffer_files() if run.exists else [path]:
+        summary = inspection.summarize(file)
+        print(f"{file}\n{summary}" if run.exists else summary)
+        buffers.append(summary.buffer)
     if plot:
-        plots.plot_chances(summary.buffer, plot)
+        plots.plot_chances(buffers, plot)
         print(f"wrote {plot}")
 
 

@@ -2,8 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing
 from typing import Any
 
 import gymnasium as gym
@@ -15,7 +14,7 @@ from algos.acting import Collector
 from algos.envs import make_envs
 from algos.networks import Policy
 from algos.runs import Run
-from algos.training import Trainer, make_algorithm
+from algos.trainer import Trainer, make_algorithm
 from storages.distributed import NothingToDraw, ShardedBuffer, Writer, connect
 from storages.distributed.cluster import result, spread
 from storages.distributed.lane import Recipe
@@ -31,11 +30,9 @@ _PREFETCH = 16
 class FleetTrainer(Trainer):
     """Learns here, from steps that a fleet of actors collects."""
 
-    def __init__(
-        self, settings: Any, envs: Any, factory: Callable[..., Any], cleanup: ExitStack
-    ) -> None:
-        super().__init__(settings, envs, factory, cleanup)
-        cleanup.enter_context(connect(settings.ray_address))
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.cleanup.enter_context(connect(self.settings.ray_address))
 
     def make_buffer(self) -> None:
         """Only check the factory. The shards start once the run's folder exists."""
@@ -43,7 +40,12 @@ class FleetTrainer(Trainer):
             self.factory, self.algorithm.actor, self.algorithm, self.envs, self.settings.actors
         )
 
-    def start(self, run: Run, learner: dict[str, Any] | None, seed: int) -> "Fleet":
+    def restore_buffer(self, run: Run, learner: dict[str, Any], compares: bool) -> None:
+        """The shards load and compare their own files when they start."""
+        if not run.shards_folder.is_dir():
+            raise ValueError(f"{run.folder} cannot be resumed: {run.shards_folder} is gone")
+
+    def start(self, run: Run, seed: int) -> "Fleet":
         settings, algorithm = self.settings, self.algorithm
         buffer = ShardedBuffer(
             self.factory,
@@ -61,11 +63,14 @@ class FleetTrainer(Trainer):
         self.buffer = self.cleanup.enter_context(buffer)
         return self.cleanup.enter_context(closing(Fleet(settings, algorithm.actor, buffer, seed)))
 
-    def update(self, new_steps: int) -> None:
-        with suppress(NothingToDraw):  # the shards were killed before their first checkpoint
-            super().update(new_steps)
+    def update(self) -> None:
+        try:
+            super().update()
+        except NothingToDraw:  # the shards were killed before their first checkpoint
+            self.progress.updates_owed %= 1
 
     def write_checkpoint(self, run: Run, learner: dict[str, Any]) -> None:
+        run.shards_folder.mkdir(parents=True, exist_ok=True)  # empty shards write nothing
         self.buffer.checkpoint()
         run.write_checkpoint(None, learner)
 
@@ -133,7 +138,7 @@ class Actor:
     ) -> tuple[int, list[float]]:
         """Play with these weights, and return once the shard has stored the steps."""
         collector = self._collector or self._start(writer, task)
-        self._policy.load_state_dict({name: torch.tensor(x) for name, x in weights.items()})
+        self._policy.load_state_dict({n: torch.tensor(x, device="cpu") for n, x in weights.items()})
         steps, returns = 0, []
         while steps < STEPS_PER_TASK:
             taken, ended = collector.collect(exploration)

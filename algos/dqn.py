@@ -34,7 +34,8 @@ class DQN(Algorithm):
 
     def __init__(self, obs_space: Any, action_space: Any, settings: Any) -> None:
         super().__init__(settings)
-        self.actor = QPolicy(obs_space, action_space, settings)
+        with torch.device("cpu"):  # so that a seed gives the same weights on any device
+            self.actor = QPolicy(obs_space, action_space, settings)
         self.target = frozen_copy(self.actor)
         self.to(settings.device)
         self._optimizer = self._adam(

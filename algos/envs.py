@@ -3,6 +3,8 @@
 import copy
 import importlib
 import importlib.util
+import os
+import sys
 from typing import Any
 
 import gymnasium as gym
@@ -10,6 +12,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 ATARI_FRAMES = 4
+
+_FIRE = 1
 
 
 class _KeepFinalObs(gym.Wrapper[Any, Any, Any, Any]):
@@ -20,6 +24,15 @@ class _KeepFinalObs(gym.Wrapper[Any, Any, Any, Any]):
         if terminated or truncated:
             obs = copy.deepcopy(obs)
         return obs, reward, terminated, truncated, info
+
+
+class _FireOnReset(gym.Wrapper[Any, Any, Any, Any]):
+    """Presses FIRE, which games such as Breakout wait for."""
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self.env.reset(seed=seed, options=options)
+        obs, _, terminated, truncated, info = self.env.step(_FIRE)
+        return self.env.reset(options=options) if terminated or truncated else (obs, info)
 
 
 def _without(env_id: str, hidden: list[int], **options: Any) -> gym.Env[Any, Any]:
@@ -41,6 +54,8 @@ for _name, _hidden in ("CartPole", [1, 3]), ("Pendulum", [2]):
 
 def make_envs(env_id: str, count: int, render_mode: str | None = None) -> VectorEnv[Any, Any, Any]:
     """`count` envs that reset in the step that ends an episode, so that every row is a step."""
+    if ":" in env_id and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # which Python leaves out for an installed command
     if env_id not in gym.registry and importlib.util.find_spec("ale_py"):
         ale_py = importlib.import_module("ale_py")  # registers its games
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
@@ -69,5 +84,9 @@ def is_atari(env_id: str) -> bool:
 
 
 def _preprocess_atari(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
-    """Up to 30 no-ops at a reset, 4 frames a step, 84 x 84 in grey, and a stack of 4."""
-    return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(env), ATARI_FRAMES)
+    """Up to 30 no-ops and FIRE at a reset, 4 frames a step, 84 x 84 in grey, and a stack of 4."""
+    game: Any = env.unwrapped
+    env = gym.wrappers.AtariPreprocessing(env)
+    if game.get_action_meanings()[_FIRE] == "FIRE":
+        env = _FireOnReset(env)
+    return gym.wrappers.FrameStackObservation(env, ATARI_FRAMES)

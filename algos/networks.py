@@ -90,8 +90,13 @@ class Policy(nn.Module):
         return self.choose(features, explore), state
 
     def _as_tensor(self, leaf: Any) -> Tensor:
-        wrap: Any = torch.from_numpy if isinstance(leaf, np.ndarray) else torch.as_tensor
-        return wrap(leaf).to(self.device)  # `as_tensor` alone takes as long as a small layer
+        if isinstance(leaf, np.ndarray):
+            tensor = torch.from_numpy(leaf)  # `as_tensor` takes as long as a small layer
+        else:
+            tensor = leaf if isinstance(leaf, Tensor) else torch.as_tensor(leaf, device="cpu")
+        if tensor.dtype == torch.float64:  # which Apple's GPUs lack
+            tensor = tensor.float()
+        return tensor.to(self.device)
 
     def choose(self, features: Tensor, explore: bool) -> Any:
         """NumPy actions for a batch of features."""
@@ -104,3 +109,11 @@ def forget(state: State, ended: Any) -> State:
         return state
     keep = torch.as_tensor(~ended, device=state[0].device)[:, None]
     return state[0] * keep, state[1] * keep
+
+
+def keep_only(state: State, kept: list[bool]) -> State:
+    """`state`, without the envs that are not kept."""
+    if state is None or all(kept):
+        return state
+    rows = torch.tensor(kept, device=state[0].device)
+    return state[0][rows], state[1][rows]

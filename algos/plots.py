@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from algos.runs import Run
@@ -17,12 +18,17 @@ Rows = Sequence[Mapping[str, float]]
 # Settings that tell repeats of one experiment apart, rather than experiments.
 _INCIDENTAL = {"seed", "out", "resume", "device", "threads", "progress", "checkpoint_seconds"}
 _MAIN = ("algorithm", "env", "buffer", "recurrent")
+_WINDOW = {"num_items", "ck", "min_ck"}
 
 
 def plot_run(rows: Rows, title: str, path: FilePath) -> None:
-    """Draw one run's returns, above its eta and beta."""
-    figure = Figure(figsize=(7, 5.5), layout="constrained")
-    returns, betas = figure.subplots(2, sharex=True, height_ratios=[2, 1])
+    """Draw one run's returns, above ERE's window if it has one, and its eta and beta."""
+    with_window = [row for row in rows if row.keys() >= _WINDOW]
+    heights = [2, 1.4, 1] if with_window else [2, 1]
+    figure = Figure(figsize=(7, 1.8 * sum(heights)), layout="constrained")
+    returns, *windows, betas = figure.subplots(len(heights), sharex=True, height_ratios=heights)
+    if with_window:
+        _draw_window(windows[0], with_window)
     returns.plot(*_column(rows, "train_return"), alpha=0.6, label="while exploring")
     returns.plot(*_column(rows, "eval_return"), "o-", label="evaluation")
     returns.set_title(title, parse_math=False)
@@ -35,6 +41,17 @@ def plot_run(rows: Rows, title: str, path: FilePath) -> None:
         axes.set_ylabel(name if values else f"{name} (not used)", color=color)
         axes.ticklabel_format(axis="y", useOffset=False)
     _save(figure, path)
+
+
+def _draw_window(axes: Axes, rows: Rows) -> None:
+    """In each round the window shrinks from all that is stored to its smallest."""
+    (steps, stored), (_, smallest) = _column(rows, "num_items"), _column(rows, "min_ck")
+    axes.fill_between(steps, smallest, stored, color="C4", alpha=0.15)
+    axes.plot(steps, stored, "C7--", label="stored")
+    axes.plot(*_column(rows, "ck"), "C4", label="mean window")
+    axes.plot(steps, smallest, "C4:", label="smallest window")
+    axes.set(ylabel="newest items drawn from", ylim=(0, None))
+    axes.legend()
 
 
 def plot_runs(runs: Sequence[FilePath], path: FilePath, metric: str = "eval_return") -> None:
@@ -70,16 +87,18 @@ def plot_runs(runs: Sequence[FilePath], path: FilePath, metric: str = "eval_retu
     _save(figure, path)
 
 
-def plot_chances(buffer: Any, path: FilePath) -> None:
-    """Draw a buffer's priorities, beside each age's chance of being drawn."""
-    ages, priorities, chances = draw_chances(buffer)
+def plot_chances(buffers: Sequence[Any], path: FilePath) -> None:
+    """Draw the buffers' priorities, beside each age's chance of being drawn from its buffer."""
+    drawn = [draw_chances(buffer) for buffer in buffers]
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     left, right = figure.subplots(1, 2)
+    priorities = np.concatenate([priorities for _, priorities, _ in drawn])
     edges = np.geomspace(priorities.min() / 1.1, priorities.max() * 1.1, 51)
     left.hist(priorities, edges.tolist())
     left.set(xscale="log", xlabel="priority", ylabel="items")
-    groups = np.array_split(np.stack([ages, chances * len(ages)], 1), min(len(ages), 200))
-    right.plot(*np.array([group.mean(0) for group in groups]).T)
+    for ages, _, chances in drawn:
+        groups = np.array_split(np.stack([ages, chances * len(ages)], 1), min(len(ages), 200))
+        right.plot(*np.array([group.mean(0) for group in groups]).T)
     right.set(xlabel="age in rows", ylabel="chance, over that of a uniform draw", ylim=(0, None))
     _save(figure, path)
 

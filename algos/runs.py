@@ -4,26 +4,31 @@ import csv
 import dataclasses
 import io
 import json
-import pickle
 import re
 import secrets
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 
 import storages
 from algos.settings import Settings
+from algos.state import check_metrics
+from storages import checks
 from storages.checkpoint import FilePath, check_version, replacing
 
 METRICS = (
     *("steps", "updates", "seconds", "train_return", "eval_return", "loss"),
-    *("beta", "eta", "ck", "reward_gradient"),
+    *("beta", "eta", "ck", "reward_gradient", "min_ck", "num_items"),
 )
-_VERSION = 1
+_VERSION = 2
+_BUFFER_NAME = re.compile(r"buffer-\w{8}\.relive")
 
 
 class Run:
@@ -50,6 +55,16 @@ class Run:
             )
         return run
 
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes from training in the folder."""
+        try:
+            lock = FileLock(self.folder / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise ValueError(f"another process is training in {self.folder}") from None
+        with lock:
+            yield
+
     def write_json(self, name: str, values: Mapping[str, Any]) -> None:
         """Write `<name>.json`."""
         with replacing(self.folder / f"{name}.json") as file:
@@ -57,15 +72,21 @@ class Run:
 
     def write_settings(self, settings: Settings) -> None:
         """Write `settings.json`."""
-        self.write_json("settings", dataclasses.asdict(settings) | {"resume": False})
+        here = {"out": str(self.folder), "resume": False}
+        self.write_json("settings", dataclasses.asdict(settings) | here)
 
-    def read_settings(self) -> Settings:
+    @property
+    def exists(self) -> bool:
+        """Whether the folder holds a run."""
+        return (self.folder / "settings.json").is_file()
+
+    def read_settings(self) -> Any:
         """The run's settings, as they were written."""
         path = self.folder / "settings.json"
-        if not path.is_file():
+        if not self.exists:
             raise FileNotFoundError(f"{self.folder} is not a run: it has no settings.json")
         try:
-            return Settings(**json.loads(path.read_bytes()))
+            return _as_settings(json.loads(path.read_bytes()))
         except (TypeError, ValueError) as error:
             raise ValueError(f"{path} does not hold a run's settings: {error}") from None
 
@@ -88,9 +109,11 @@ class Run:
                 if "steps" not in (rows.fieldnames or ()):
                     raise ValueError("its first line must name a steps column, among commas")
                 found = [{key: float(cell) for key, cell in row.items() if cell} for row in rows]
-            except (TypeError, ValueError) as error:
+                found = [row for row in found if "steps" in row]
+                check_metrics(found)
+            except (TypeError, ValueError, csv.Error) as error:
                 raise ValueError(f"{path} is not a table of metrics: {error}") from None
-        return [row for row in found if "steps" in row]
+        return found
 
     def write_policy(self, weights: Mapping[str, Any]) -> None:
         """Write the actor's weights to `policy.pt`."""
@@ -104,7 +127,11 @@ class Run:
 
     def read_policy(self) -> dict[str, Any]:
         """The actor's weights."""
-        return _load(self.folder / "policy.pt")
+        try:
+            return _load(self.folder / "policy.pt")
+        except ValueError as error:
+            remedy = "; delete it, and --resume writes it again" if self.has_checkpoint else ""
+            raise ValueError(f"{error}{remedy}") from None
 
     def write_checkpoint(self, buffer: Any, learner: Mapping[str, Any]) -> None:
         """Save the buffer under a new name, then the learner's state, which names it.
@@ -116,7 +143,7 @@ class Run:
             buffer.save(self._checkpoint / name)
         with replacing(self._checkpoint / "learner.pt") as file:
             torch.save({**learner, "version": _VERSION, "buffer": name}, file)
-        self._remove_buffers(but=name)
+        self.remove_buffers(but=name)
 
     @property
     def has_checkpoint(self) -> bool:
@@ -125,19 +152,46 @@ class Run:
 
     def read_checkpoint(self) -> dict[str, Any] | None:
         """The learner's last state, or None if the run ended before its first checkpoint."""
+        if not self.has_checkpoint:
+            return None
         path = self._checkpoint / "learner.pt"
-        learner = _load(path) if self.has_checkpoint else None
-        if learner:
-            check_version(path, learner["version"], _VERSION)
-        self._remove_buffers(but=learner and learner["buffer"])
-        return learner
+        learner = _load(path)
+        with self.blaming_checkpoint():
+            version = checks.integer("version", learner["version"])
+        check_version(path, version, _VERSION)
+        with self.blaming_checkpoint():
+            if not _BUFFER_NAME.fullmatch(learner["buffer"]):
+                raise ValueError(f"{learner['buffer']!r} is not the name of a buffer")
+            if version == 1:
+                return _from_version_1(learner)
+            return learner | {"settings": _as_settings(learner["settings"])}
+
+    @contextmanager
+    def blaming_checkpoint(self) -> Iterator[None]:
+        """Name the file for whatever the block trips over in the learner's state."""
+        try:
+            yield
+        except (LookupError, RuntimeError, TypeError, ValueError) as error:
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ValueError(
+                f"{self._checkpoint / 'learner.pt'} is damaged, or does not fit its settings.json "
+                f"and env: {reason}"
+            ) from None
 
     def read_buffer(self, learner: Mapping[str, Any], settings: Any) -> Any:
         """The buffer of the same moment as `learner`."""
         path = self._checkpoint / learner["buffer"]
         return storages.load(path, settings.device, settings.storage_device, settings.scratch_dir)
 
-    def _remove_buffers(self, but: Any) -> None:
+    def buffer_files(self) -> list[Path]:
+        """The checkpoint's buffer, or with shards that of each actor."""
+        if not (learner := self.read_checkpoint()):
+            raise FileNotFoundError(f"{self.folder} has no checkpoint, and so no buffer")
+        lanes = sorted(self.shards_folder.glob("*/*.relive"))
+        return lanes or [self._checkpoint / learner["buffer"]]
+
+    def remove_buffers(self, but: str | None) -> None:
+        """Delete the buffers of older checkpoints, and of those that a kill left unfinished."""
         for path in self._checkpoint.glob("*buffer-????????.relive*"):
             if path.name != but:
                 path.unlink()
@@ -149,9 +203,41 @@ def _as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
         return text.getvalue()
 
 
-def _load(path: Path) -> Any:
+def _as_settings(values: Any) -> Settings:
+    """Saved settings are whole: a default must not stand in for a value that is lost."""
+    if not isinstance(values, dict):
+        raise ValueError(f"it holds a {type(values).__name__}")
+    is_version_1 = "window_base" not in values  # it had one rule, and a value for every setting
+    values = {"window_base": "fill"} | values
+    settings = Settings(**values)
+    if not (settings.algorithm and settings.env):
+        raise ValueError("it lacks the algorithm or the env")
+    for name, value in vars(settings.with_defaults(has_images=True)).items():
+        if name not in values or value != getattr(settings, name):
+            raise ValueError(f"it lacks a value for {name}")
+    return settings.without_unused() if is_version_1 else settings
+
+
+def _from_version_1(learner: dict[str, Any]) -> dict[str, Any]:
+    """It has no settings, no windows, and only the CPU's generator."""
+    return learner | {
+        "settings": None,
+        "progress": {"recent_windows": [], **learner["progress"]},
+        "generators": {"cpu": learner["generator"]},
+    }
+
+
+def _load(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         try:
-            return torch.load(file, map_location="cpu", weights_only=True)
-        except (RuntimeError, EOFError, OSError, LookupError, pickle.UnpicklingError):
-            raise ValueError(f"{path} is truncated or corrupt") from None
+            with zipfile.ZipFile(file) as archive:
+                is_whole = archive.testzip() is None  # torch writes checksums, but reads none
+            file.seek(0)
+            found = is_whole and torch.load(file, map_location="cpu", weights_only=True)
+        except MemoryError:
+            raise
+        except Exception:  # unpickling can raise any kind
+            found = None
+    if not isinstance(found, dict):
+        raise ValueError(f"{path} is truncated or corrupt")
+    return found

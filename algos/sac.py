@@ -82,11 +82,12 @@ class SAC(Algorithm):
 
     def __init__(self, obs_space: Any, action_space: Any, settings: Any) -> None:
         super().__init__(settings)
-        actor = self.actor = GaussianPolicy(obs_space, action_space, settings)
-        sizes = [actor.torso.size + actor.num_actions, *settings.hidden, 1]
-        self.critics = MLP(sizes, members=2)
+        with torch.device("cpu"):  # so that a seed gives the same weights on any device
+            actor = self.actor = GaussianPolicy(obs_space, action_space, settings)
+            sizes = [actor.torso.size + actor.num_actions, *settings.hidden, 1]
+            self.critics = MLP(sizes, members=2)
+            self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.temperature)), False)
         self.target_torso, self.target_critics = frozen_copy(actor.torso), frozen_copy(self.critics)
-        self.log_temperature = nn.Parameter(torch.tensor(math.log(settings.temperature)), False)
         self.to(settings.device)
 
         self._online: list[Any] = [*self.critics.parameters(), *actor.torso.parameters()]

@@ -12,10 +12,12 @@ import tyro
 
 from algos.plots import plot_runs
 
-BUFFERS = {name: f"--buffer {name}" for name in ("uniform", "per", "ere", "per-ere")}
-AGENTS = {"feed-forward": "", "recurrent": "--recurrent"}
+FILL = "--window-base fill"  # the rule that the published results were measured with
+BUFFERS = {name: f"--buffer {name}" for name in ("uniform", "per")}
+BUFFERS |= {name: f"--buffer {name} {FILL}" for name in ("ere", "per-ere")}
+AGENTS = {"feed-forward": FILL, "recurrent": f"--recurrent {FILL}"}
 SCHEDULES = {
-    f"ere-{name}": f"--buffer ere --eta-schedule {name}" for name in ("linear", "constant")
+    f"ere-{name}": f"{BUFFERS['ere']} --eta-schedule {name}" for name in ("linear", "constant")
 }
 NARROW = "--hidden 128 128"
 CHEETAH = f"sac HalfCheetah-v5 --steps 100000 --eval-episodes 10 {NARROW}"

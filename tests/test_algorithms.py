@@ -11,6 +11,7 @@ from algos.acting import Collector
 from algos.encoders import make_encoder
 from algos.envs import make_envs
 from algos.lessons import SequenceLesson
+from algos.state import generator_states, set_generator_states
 from storages import ReplayBuffer
 
 AGENTS = [(DQN, "CartPole-v1"), (SAC, "Pendulum-v1")]
@@ -78,6 +79,35 @@ def test_a_sequence_bootstraps_from_the_row_after_its_n_steps_and_skips_padding(
         assert torch.equal(following[t, s, :4], batch.obs[4 + t + batch.n_step[t, s], s])
     assert not batch.mask.all()
     assert torch.where(batch.mask, 3.0, 1e6).flatten() @ lesson.weights == pytest.approx(3)
+
+
+@pytest.mark.parametrize("obs", [np.zeros((1, 4)), torch.zeros(1, 4).double(), [[0.0] * 4]])
+def test_float64_observations_are_cast_before_they_move(obs):
+    policy, arrived = collected(DQN, "CartPole-v1", rows=0)[0].actor, []
+    policy.device = torch.device("meta")  # stands for Apple's GPU, which has no float64
+    policy.torso.step = lambda obs, state: (arrived.append(obs) or torch.zeros(1, 4), state)
+    policy.act(obs)
+    assert arrived[0].is_meta and arrived[0].dtype == torch.float32
+
+
+@pytest.mark.parametrize(("kind", "env_id"), AGENTS)
+def test_networks_ignore_the_default_device(kind, env_id):
+    envs = make_envs(env_id, 1)
+    settings = Settings(kind.__name__.lower(), env_id, recurrent=True).with_defaults(False)
+    with torch.device("meta"):
+        algorithm = kind(envs.single_observation_space, envs.single_action_space, settings)
+        actions, _ = algorithm.actor.act(envs.reset()[0].tolist(), explore=True)
+    assert actions in envs.action_space
+
+
+def test_the_generator_of_the_runs_device_is_saved_too(monkeypatch):
+    on_gpu = [torch.tensor([7], dtype=torch.uint8)]
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: on_gpu[-1])
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: on_gpu.append(state))
+    states, noise = generator_states("cuda:1"), torch.rand(3)
+    on_gpu.append(torch.tensor([8], dtype=torch.uint8))
+    set_generator_states(states, "cuda:0", seed=1)
+    assert on_gpu[-1] == 7 and torch.equal(torch.rand(3), noise)
 
 
 def test_burn_in_carries_no_gradient():

@@ -46,6 +46,7 @@ def is_alive(process):
 def test_a_run_stays_private_survives_kills_leaves_nothing_and_resumes(tmp_path):
     run = Run(tmp_path / "run")
     arguments = "train dqn CartPole-v1 --actors 2 --steps 10000000 --learning-starts 200 "
+    arguments += "--window-base fill "
     arguments += f"--hidden 32 --eval-every 2000 --eval-episodes 1 --no-progress --out {run.folder}"
     command = psutil.Popen(
         [sys.executable, "-m", "algos", *arguments.split()], cwd=Path(__file__).parent.parent
@@ -89,10 +90,11 @@ def test_a_run_stays_private_survives_kills_leaves_nothing_and_resumes(tmp_path)
     assert result["steps"] == saved + 256
     assert result["updates"] == learner["algorithm"]["_extra_state"]["num_updates"] + 64
     assert sum(map(len, stored(run.folder))) >= before + 256
+    assert {lane.settings["window_base"] for lane in stored(run.folder)} == {"fill"}
     assert "RAY_AUTH_TOKEN" not in os.environ and not ray.is_initialized()
 
 
-def test_recurrent_sac_trains_on_sequences_from_an_actor(tmp_path):
+def test_recurrent_sac_trains_on_sequences_from_an_actor(tmp_path, capsys):
     options = {"steps": 384, "learning_starts": 200, "updates_per_step": 1 / 16, "num_proc": 2}
     settings = Settings(
         "sac", "Pendulum-v1", actors=1, recurrent=True, out=tmp_path, **QUICK, **options
@@ -100,6 +102,9 @@ def test_recurrent_sac_trains_on_sequences_from_an_actor(tmp_path):
     assert train(settings)["updates"] == 16
     (lane,) = stored(tmp_path)
     assert len(lane) >= 384 and lane.sample(32).state[0].any()
+    assert lane.settings["window_base"] == "capacity"
+    assert main(["inspect", str(tmp_path), "--plot", str(tmp_path / "chances.png")]) == 0
+    assert f"{len(lane)} of 1,000,000" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Run folders that an earlier release wrote still open, play and go on."""
 
+import json
 import shutil
 import tarfile
 from pathlib import Path
@@ -23,13 +24,14 @@ def all_items(folder):
     return buffer.get(buffer.item_ids())
 
 
-def go_on(folder, steps):
+def go_on(folder, steps, window_base="fill"):
     """Resume, and check that the run still has its history and its rule for the window."""
     saved, before = Run(folder).read_settings(), Run(folder).read_metrics()
     result = train(Settings(saved.algorithm, saved.env, out=folder, resume=True, steps=steps))
     assert Run(folder).read_metrics()[:-1][: len(before)] == before
     assert buffer_of(folder).num_added == steps
-    assert buffer_of(folder).settings["window_base"] == "fill"
+    assert buffer_of(folder).settings["window_base"] == window_base
+    assert Run(folder).read_settings().window_base == window_base
     return result
 
 
@@ -55,3 +57,23 @@ def test_an_image_run_in_format_version_1(tmp_path):
     assert values == pytest.approx([0.331264, 0.420766, -0.338094, -0.434863, -0.176562], abs=1e-5)
     assert evaluate(folder, episodes=1) == [0]
     assert go_on(folder, 34)["updates"] == 24
+
+
+def test_a_run_in_format_version_2(tmp_path):
+    folder = shutil.copytree(FORMATS / "dqn-2", tmp_path / "run")
+    assert evaluate(folder, episodes=1) == [8.0]
+    assert go_on(folder, 34, "capacity")["updates"] == 24
+
+
+def test_a_run_of_version_1_that_had_no_checkpoint_yet_keeps_its_window_rule(tmp_path):
+    shutil.copy(FORMATS / "sac-1" / "settings.json", tmp_path)
+    assert train(Settings(out=tmp_path, resume=True))["updates"] == 20
+    assert buffer_of(tmp_path).settings["window_base"] == "fill"
+
+
+@pytest.mark.parametrize("edit", [{"gamma": 0.5}, {"n_step": 2}, {"alpha": 0.9}])
+def test_an_edit_that_the_buffer_of_a_version_1_run_would_ignore_is_refused(tmp_path, edit):
+    path = shutil.copytree(FORMATS / "sac-1", tmp_path / "run") / "settings.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | edit))
+    with pytest.raises(ValueError, match=f"cannot resume with {next(iter(edit))}="):
+        train(Settings(out=path.parent, resume=True))

@@ -50,7 +50,8 @@ gym.register("Recall-sac-v0", Recall, kwargs={"continuous": True})
 
 
 def run(tmp_path, algorithm="dqn", env="CartPole-v1", factory=None, **options):
-    options = QUICK | {"out": tmp_path / "run", "steps": 300, "learning_starts": 100} | options
+    options = QUICK | {"out": tmp_path / "run", "steps": 300} | options
+    options.setdefault("learning_starts", min(100, options["steps"] - 1))
     return train(Settings(algorithm, env, **{"eval_every": 10**6} | options), factory)
 
 
@@ -69,7 +70,9 @@ def test_sac_learns_pendulum(tmp_path):
 @pytest.mark.parametrize("algorithm", ["dqn", "sac"])
 def test_a_recurrent_agent_remembers_a_cue(tmp_path, algorithm):
     options = {"sequence_length": 3, "burn_in": 1, "memory_size": 16, "batch_size": 32}
-    options |= {"learning_rate": 5e-3, "temperature": 0.1, "updates_per_step": 0.5, "tau": 0.05}
+    options |= {"learning_rate": 5e-3, "updates_per_step": 0.5}
+    if algorithm == "sac":
+        options |= {"temperature": 0.1, "tau": 0.05}
     env, options["eval_episodes"] = f"Recall-{algorithm}-v0", 40
     result = run(tmp_path, algorithm, env, recurrent=True, steps=1000, num_proc=2, **options)
     assert result["eval_return"] > 0.8  # without memory, 0
@@ -115,6 +118,25 @@ def test_atari_gets_its_preprocessing_and_stores_frames_once(tmp_path):
 )
 def test_training_on_a_gpu(tmp_path, options):
     assert run(tmp_path, "sac", "Pendulum-v1", device="cuda", **options)["updates"] == 200
+
+
+@needs_cuda
+def test_a_run_resumed_on_a_gpu_does_not_repeat_its_noise(tmp_path):
+    folder = run(tmp_path, "sac", "Pendulum-v1", device="cuda", steps=110)["run"]
+    state = torch.cuda.get_rng_state()
+    train(Settings(out=folder, resume=True))
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+
+
+def test_a_run_without_a_gpu_ignores_the_default_device(tmp_path):
+    options = {"steps": 60, "learning_starts": 50, "recurrent": True, "memory_size": 4}
+    for algorithm in "dqn", "sac":
+        task = algorithm, f"Recall-{algorithm}-v0"
+        usual = run(tmp_path / algorithm, *task, **options)
+        with torch.device("meta"):
+            moved = run(tmp_path / algorithm / "meta", *task, **options)
+            assert train(Settings(out=moved["run"], resume=True)) == moved
+            assert evaluate(moved["run"], 3) == evaluate(usual["run"], 3)
 
 
 def test_an_earlier_run_is_never_overwritten(tmp_path, monkeypatch):
@@ -184,7 +206,7 @@ def test_a_checkpoint_that_no_longer_fits_its_settings_is_refused_and_kept(tmp_p
     saved, resume = Run(first["run"]), Settings("dqn", "CartPole-v1", out=first["run"], resume=True)
     settings = saved.read_settings()
     saved.write_settings(dataclasses.replace(settings, hidden=(5,)))
-    with pytest.raises(ValueError, match="does not fit its settings"):
+    with pytest.raises(ValueError, match=r"settings.json has hidden=\(5,\)"):
         train(resume)
     saved.write_settings(settings)
     assert train(resume) == first
@@ -235,6 +257,17 @@ def test_a_stopped_run_goes_on_from_one_moment(tmp_path, how):
         ("train dqn CartPole-v1 --recurrent --overlap 16", "overlap"),
         ("train dqn CartPole-v1 --capacity 10000000000000", "lower its capacity"),
         ("train dqn CartPole-v1 --resume", "--out"),
+        ("train dqn", "name an algorithm and an env"),
+        ("train dqn CartPole-v1 --buffer uniform --alpha 0.9", "--alpha would have no effect"),
+        ("train dqn CartPole-v1 --buffer ere --beta 0.4", "--beta would have no effect"),
+        ("train dqn CartPole-v1 --alpha 0 --beta 0.5", "--alpha above 0"),
+        ("train dqn CartPole-v1 --buffer per --window-base fill", "--buffer ere or per-ere"),
+        ("train dqn CartPole-v1 --tau 0.005", "it is SAC's"),
+        ("train sac Pendulum-v1 --target-every 5", "it is DQN's"),
+        ("train dqn CartPole-v1 --burn-in 2", "it needs --recurrent"),
+        ("train dqn CartPole-v1 --steps 50 --learning-starts 50", "would learn nothing"),
+        ("train dqn CartPole-v1 --steps 50", "--learning-starts (1,000)"),
+        ("train dqn CartPole-v1 --hidden 1000000000000000", "cannot make networks"),
         ("eval nowhere", "not a run"),
         ("inspect nowhere", "nowhere"),
         (f"inspect {__file__}", "not a saved"),

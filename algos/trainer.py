@@ -1,0 +1,228 @@
+"""The training loop that SAC and DQN share."""
+
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from algos.acting import Collector, play
+from algos.algorithm import Algorithm
+from algos.dqn import DQN
+from algos.plots import plot_run
+from algos.runs import METRICS, Run
+from algos.sac import SAC
+from algos.signals import Signals, Stop
+from algos.state import Progress, generator_states, load_weights, set_generator_states
+from storages.schedules import ERE_BATCHES
+
+ALGORITHMS: dict[str, Callable[..., Algorithm]] = {"sac": SAC, "dqn": DQN}
+
+_ROWS_PER_EVALUATION = 10
+_RECENT_EPISODES = 10
+# Not anneal_steps, which --steps may outgrow, nor window_base, where a saved buffer keeps its own.
+_FIXED_IN_BUFFER = "num_proc size gamma n_step sequences alpha beta eta cmin eta_schedule"
+
+
+def make_algorithm(settings: Any, envs: Any) -> Algorithm:
+    """The untrained algorithm that the settings describe."""
+    spaces = envs.single_observation_space, envs.single_action_space
+    try:
+        return ALGORITHMS[settings.algorithm](*spaces, settings)
+    except RuntimeError as error:  # as torch reports a lack of memory
+        raise ValueError(f"cannot make networks with hidden={settings.hidden}: {error}") from error
+
+
+class Trainer:
+    """The loop. A subclass can move its collecting and its buffer to other processes."""
+
+    def __init__(
+        self,
+        settings: Any,
+        envs: Any,
+        factory: Callable[..., Any],
+        cleanup: ExitStack,
+        signals: Signals,
+    ) -> None:
+        self.settings, self.envs, self.factory = settings, envs, factory
+        self.cleanup, self.signals = cleanup, signals
+        torch.manual_seed(settings.seed)
+        self.algorithm = make_algorithm(settings, envs)
+        self.buffer = self.make_buffer()
+        self.progress = Progress()
+        self.report: dict[str, Any] = {}  # of the last update
+
+    def make_buffer(self) -> Any:
+        """The empty buffer."""
+        return self.factory(self.settings.device, self.algorithm.actor, self.algorithm, self.envs)
+
+    def restore(self, run: Run, learner: dict[str, Any], compares_buffer: bool) -> None:
+        """Take up a checkpoint. One that is refused leaves the run's folder as it was."""
+        settings = self.settings
+        with run.blaming_checkpoint():
+            load_weights(self.algorithm, learner["algorithm"])
+            self.progress = Progress.restored(learner["progress"], settings.updates_per_step)
+            seed = self._seed(self.progress.steps + 1)
+            set_generator_states(learner["generators"], settings.device, seed)
+        self.restore_buffer(run, learner, compares_buffer)
+        run.remove_buffers(but=learner["buffer"])
+
+    def restore_buffer(self, run: Run, learner: dict[str, Any], compares: bool) -> None:
+        """Bring back the buffer that was saved with `learner`."""
+        wanted = self.buffer.settings
+        del self.buffer  # so that its memory is free for the saved one
+        self.buffer = run.read_buffer(learner, self.settings)
+        for name in _FIXED_IN_BUFFER.split() if compares else ():
+            if (saved := self.buffer.settings.get(name)) != wanted.get(name):
+                raise ValueError(
+                    f"cannot resume with {name}={wanted.get(name)}: the run's buffer has {saved}; "
+                    "give the settings.json and the storage_factory that the run began with"
+                )
+
+    def start(self, run: Run, seed: int) -> Any:
+        """Return what collects for the buffer."""
+        return Collector(self.envs, self.settings.env, self.algorithm.actor, self.buffer, seed)
+
+    def write_checkpoint(self, run: Run, learner: dict[str, Any]) -> None:
+        """Save the buffer with the learner's state."""
+        run.write_checkpoint(self.buffer, learner)
+
+    def train(self, run: Run) -> dict[str, Any] | None:
+        """Train to the last step and return the result, or return None after a signal."""
+        seed = self._seed(self.progress.steps + 1)  # a resumed run must not replay old episodes
+        collector = self.start(run, seed)
+        run.write_settings(self.settings)
+        run.write_metrics(self.progress.metrics)
+        (run.folder / "result.json").unlink(missing_ok=True)
+        result = None
+        with suppress(Stop):
+            self._loop(run, collector)
+            result = self._result(run)
+        self._save(run)
+        if result:
+            run.write_json("result", result)
+        return result
+
+    def _loop(self, run: Run, collector: Any) -> None:
+        settings, progress = self.settings, self.progress
+        self.update()  # a signal may have left some owed
+        saved_at = time.monotonic()
+        started_at = saved_at - progress.seconds
+        bar = tqdm(total=settings.steps, initial=progress.steps, disable=not settings.progress)
+        with bar:
+            while progress.steps < settings.steps:
+                self.signals.check()
+                steps, returns = collector.collect(self.algorithm.exploration(progress.steps))
+                progress.steps += steps
+                if progress.steps > settings.learning_starts and self.buffer.can_sample:
+                    progress.updates_owed += steps * settings.updates_per_step
+                    self.update()
+
+                now = time.monotonic()
+                progress.seconds = now - started_at
+                self._log(run, bar, steps, returns)
+                if now - saved_at >= settings.checkpoint_seconds:
+                    self._save(run)
+                    saved_at = time.monotonic()
+
+    def update(self) -> None:
+        """Make the updates that the steps have earned, unless a signal comes first.
+
+        Single draws walk through ERE's windows at one pace, however many updates come at a time.
+        """
+        progress = self.progress
+        if progress.updates_owed >= 1:
+            self.algorithm.anneal(progress.steps)
+        while progress.updates_owed >= 1 and not self.signals.received:
+            batch = self.buffer.sample(self.settings.batch_size)
+            report = self.algorithm.update(batch)
+            try:
+                self.report = self.buffer.after_gradients(batch, report)
+            except ValueError as error:
+                if report["errors"].isfinite().all():
+                    raise
+                raise ValueError(
+                    f"training diverged at step {progress.steps:,}; lower --learning-rate, "
+                    "or look for NaN or very large values from the env"
+                ) from error
+            progress.updates_owed -= 1
+            if "ck" in self.report:
+                progress.recent_windows.append(int(self.report["ck"]))
+                del progress.recent_windows[:-ERE_BATCHES]
+
+    def _log(self, run: Run, bar: tqdm, new_steps: int, returns: list[float]) -> None:
+        settings, progress = self.settings, self.progress
+        if returns:
+            progress.recent_returns = (progress.recent_returns + returns)[-_RECENT_EPISODES:]
+            recent = statistics.fmean(progress.recent_returns)
+            bar.set_postfix_str(f"return {recent:.1f}", refresh=False)
+        bar.update(new_steps)
+
+        evaluates = (
+            progress.steps % settings.eval_every < new_steps or progress.steps >= settings.steps
+        )
+        if (
+            evaluates
+            or progress.steps % -(-settings.eval_every // _ROWS_PER_EVALUATION) < new_steps
+        ):
+            row = self._row()
+            try:
+                if evaluates:
+                    row["eval_return"] = self._evaluate()
+            finally:  # a signal costs only the evaluation
+                progress.metrics.append(row)
+                run.append_metrics(row)
+
+    def _row(self) -> dict[str, float]:
+        progress = self.progress
+        row = {name: float(value) for name, value in self.report.items() if name in METRICS}
+        row |= {"steps": progress.steps, "updates": self.algorithm.num_updates}
+        row |= {"seconds": round(progress.seconds, 3), "num_items": self.buffer.num_items}
+        if progress.recent_returns:
+            row["train_return"] = statistics.fmean(progress.recent_returns)
+        if windows := progress.recent_windows:  # a whole round: one window says little of it
+            row |= {"ck": statistics.fmean(windows), "min_ck": min(windows)}
+        return row
+
+    def _evaluate(self) -> float:
+        actor, settings = self.algorithm.actor, self.settings
+        with self.signals.immediate():
+            returns = play(actor, settings.env, settings.eval_episodes, self._seed(0))
+        return statistics.fmean(returns)
+
+    def _seed(self, purpose: int) -> int:
+        """Seeds far apart, so that no two runs or purposes share an env's episodes."""
+        return int(np.random.default_rng([self.settings.seed, purpose]).integers(2**30))
+
+    def _result(self, run: Run) -> dict[str, Any]:
+        """A run that was stopped at its last step still lacks its evaluation."""
+        progress, rows = self.progress, self.progress.metrics
+        if not rows or rows[-1]["steps"] != progress.steps:
+            rows.append(self._row())
+        if "eval_return" not in rows[-1]:
+            rows[-1] |= {"updates": self.algorithm.num_updates, "eval_return": self._evaluate()}
+            run.write_metrics(rows)
+        return {
+            "steps": progress.steps,
+            "updates": self.algorithm.num_updates,
+            "seconds": round(progress.seconds, 3),
+            "eval_return": rows[-1]["eval_return"],
+            "run": str(run.folder),
+        }
+
+    def _save(self, run: Run) -> None:
+        settings = self.settings
+        learner = {
+            "settings": vars(settings),
+            "algorithm": self.algorithm.state_dict(),
+            "progress": vars(self.progress),
+            "generators": generator_states(settings.device),
+        }
+        self.write_checkpoint(run, learner)
+        run.write_policy(self.algorithm.actor.state_dict())
+        title = f"{settings.algorithm.upper()} on {settings.env}, {type(self.buffer).__name__}"
+        plot_run(self.progress.metrics, title, run.folder / "curve.png")
