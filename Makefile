@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: demo test lint peers test-pytorchrl
+.PHONY: demo test test-oldest lint peers test-pytorchrl
 
 demo: .venv/installed
 	$(BIN)/relive train sac Pendulum-v1 --buffer per-ere
@@ -16,6 +16,21 @@ lint: .venv/installed
 .venv/installed: setup.cfg constraints.txt
 	python3 -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# The tests on the oldest release of every dependency and extra that setup.cfg allows.
+# Minari needs NumPy 2, so it is left out of the first environment and tested in a second.
+test-oldest: .venv-oldest/installed .venv-oldest-minari/installed
+	.venv-oldest/bin/python -m pytest -k 'not minari'
+	.venv-oldest-minari/bin/python -m pytest -k 'minari or demonstrations'
+
+.venv-oldest/installed: EXCLUDED := minari
+.venv-oldest/installed .venv-oldest-minari/installed: setup.cfg
+	python3 -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet uv
+	echo $(EXCLUDED) > $(@D)/excluded.txt
+	$(@D)/bin/uv pip install --quiet --python $(@D) --resolution lowest-direct \
+		--requirements setup.cfg --all-extras --excludes $(@D)/excluded.txt --editable .
 	touch $@
 
 # The other libraries that the benchmarks time. TorchRL needs the torch that it was built for.
