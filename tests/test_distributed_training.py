@@ -88,7 +88,8 @@ def test_a_run_stays_private_survives_kills_leaves_nothing_and_resumes(tmp_path)
     assert before > 0
     result = train(Settings("dqn", "CartPole-v1", out=run.folder, resume=True, steps=saved + 256))
     assert result["steps"] == saved + 256
-    assert result["updates"] == learner["algorithm"]["_extra_state"]["num_updates"] + 64
+    owed = int(learner["progress"]["updates_owed"])  # the signal may have cut a round short
+    assert result["updates"] == learner["algorithm"]["_extra_state"]["num_updates"] + owed + 64
     assert sum(map(len, stored(run.folder))) >= before + 256
     assert {lane.settings["window_base"] for lane in stored(run.folder)} == {"fill"}
     assert "RAY_AUTH_TOKEN" not in os.environ and not ray.is_initialized()
