@@ -24,6 +24,7 @@ ALGORITHMS: dict[str, Callable[..., Algorithm]] = {"sac": SAC, "dqn": DQN}
 
 _ROWS_PER_EVALUATION = 10
 _RECENT_EPISODES = 10
+_EVERYTHING = 2**62  # a window that left nothing out must not look narrow once the buffer has grown
 # Not anneal_steps, which --steps may outgrow, nor window_base, where a saved buffer keeps its own.
 _FIXED_IN_BUFFER = "num_proc size gamma n_step sequences alpha beta eta cmin eta_schedule"
 
@@ -151,7 +152,8 @@ class Trainer:
                 ) from error
             progress.updates_owed -= 1
             if "ck" in self.report:
-                progress.recent_windows.append(int(self.report["ck"]))
+                ck = int(self.report["ck"])
+                progress.recent_windows.append(ck if ck < self.buffer.num_items else _EVERYTHING)
                 del progress.recent_windows[:-ERE_BATCHES]
 
     def _log(self, run: Run, bar: tqdm, new_steps: int, returns: list[float]) -> None:
@@ -184,7 +186,8 @@ class Trainer:
         row |= {"seconds": round(progress.seconds, 3), "num_items": self.buffer.num_items}
         if progress.recent_returns:
             row["train_return"] = statistics.fmean(progress.recent_returns)
-        if windows := progress.recent_windows:  # a whole round: one window says little of it
+        # One window says little about a round of them.
+        if windows := [min(ck, row["num_items"]) for ck in progress.recent_windows]:
             row |= {"ck": statistics.fmean(windows), "min_ck": min(windows)}
         return row
 

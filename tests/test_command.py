@@ -192,7 +192,7 @@ def test_eres_windows_do_not_follow_the_number_of_envs(tmp_path, monkeypatch):
     assert last["ck"] == pytest.approx(np.mean(windows[4]))
 
 
-@pytest.mark.parametrize(("given", "smallest"), [(None, 5), ("capacity", 5), ("fill", 1)])
+@pytest.mark.parametrize(("given", "smallest"), [(None, 20), ("capacity", 20), ("fill", 1)])
 def test_the_window_shrinks_from_the_capacity_unless_the_fill_is_asked_for(
     tmp_path, given, smallest
 ):
