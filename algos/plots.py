@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from algos.runs import Run
-from storages.checkpoint import FilePath
+from storages.files.archive import FilePath
 from storages.inspection import draw_chances
 
 Rows = Sequence[Mapping[str, float]]

@@ -25,7 +25,7 @@ def prefill(buffer: Any, settings: Any, envs: Any, actor: Policy) -> None:
         if is_atari(settings.env):
             rows["reward"] = np.sign(rows["reward"])
         # No state was recorded, so the burn-in starts from a blank one.
-        state: Any = actor.initial_state(envs.num_envs)
+        state: Any = actor.initial_state(1)
         if state is not None:
             count = len(rows["reward"])
             rows["state"] = optree.tree_map(lambda part: part.expand(count, -1, -1), state)

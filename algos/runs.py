@@ -21,7 +21,7 @@ import storages
 from algos.settings import Settings
 from algos.state import check_metrics
 from storages import checks
-from storages.checkpoint import FilePath, check_version, replacing
+from storages.files.archive import FilePath, check_version, replacing
 
 METRICS = (
     *("steps", "updates", "seconds", "train_return", "eval_return", "loss"),

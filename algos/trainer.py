@@ -18,7 +18,7 @@ from algos.runs import METRICS, Run
 from algos.sac import SAC
 from algos.signals import Signals, Stop
 from algos.state import Progress, generator_states, load_weights, set_generator_states
-from storages.schedules import ERE_BATCHES
+from storages.samplers.recent import ERE_BATCHES
 
 ALGORITHMS: dict[str, Callable[..., Algorithm]] = {"sac": SAC, "dqn": DQN}
 

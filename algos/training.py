@@ -20,7 +20,7 @@ from algos.signals import Signals
 from algos.state import load_weights
 from algos.trainer import Trainer, make_algorithm
 from storages import EREBuffer, PERBuffer, ReplayBuffer, checks
-from storages.checkpoint import FilePath
+from storages.files.archive import FilePath
 from storages.replay import Factory
 
 

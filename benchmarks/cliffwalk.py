@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.turns import print_head, print_row
 from storages import PERBuffer
-from storages.checkpoint import replacing
+from storages.files.archive import replacing
 
 MODELS = ("tabular", "linear")  # the linear one adds a bias that all values share
 ALPHAS = {"uniform": 0.0, "prioritized": 1.0}

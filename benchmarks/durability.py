@@ -13,7 +13,8 @@ import psutil
 import tyro
 
 import storages
-from storages import EREBuffer, PERBuffer, sum_tree
+from storages import EREBuffer, PERBuffer
+from storages.native import sum_tree
 
 _ROWS, _WIDTH = 200, 20_000
 
@@ -84,8 +85,7 @@ def soak(steps: int, capacity: int = 100_000) -> Soak:
             for collector in collectors:
                 collector.result()
             megabytes.append(round(psutil.Process().memory_info().rss / 1e6, 1))
-    assert buffer._priorities
-    tree = buffer._priorities.tree
+    tree = buffer._sampler.tree
     fresh = tree.copy()
     sum_tree.rebuild(fresh)
     return Soak(megabytes, float(abs(tree - fresh).max()))

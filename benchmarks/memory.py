@@ -103,7 +103,7 @@ def saving(folder: Path = Path("runs"), capacity: int = 300_000) -> None:
 
     def write_plainly(path: Path) -> None:
         with path.open("wb") as file:
-            file.write(buffer._arrays()["records"].data)
+            file.write(buffer._state()[1]["records"].data)
             os.fsync(file.fileno())
 
     folder.mkdir(exist_ok=True)

@@ -10,7 +10,7 @@ from typing import Literal
 import tyro
 
 from benchmarks.turns import print_head, print_row, take_turns
-from benchmarks.worker import Worker
+from benchmarks.worker import Worker, checkout
 from benchmarks.workloads import Workload
 
 PEERS = ("cpprb", "tianshou", "flashbax", "stable_baselines3", "torchrl")
@@ -76,7 +76,9 @@ def _measure(workers: dict[str, Worker], row: Row) -> dict[str, float]:
     workload, operation, sizes = row
     timers = {}
     for name, worker in workers.items():
-        asked = operation if name == "relive" else _PEERS_OPERATION.get(operation, operation)
+        asked = (
+            operation if worker.library == "relive" else _PEERS_OPERATION.get(operation, operation)
+        )
         if name == "copy":
             asked = "cold_copy" if sizes else "none"
         for configuration in worker.prepare(asked, workload, sizes):
@@ -92,6 +94,7 @@ def main(
     peers: tuple[str, ...] = PEERS,
     only: str = "",
     environments: Path = Path(),
+    earlier: str = "",
 ) -> None:
     """Print microseconds a call. The ratio is the fastest peer's time over ours.
 
@@ -100,6 +103,7 @@ def main(
         peers: The libraries to run beside relive.
         only: Measure only the rows whose first two cells hold this text.
         environments: The folder that holds .venv-peers, and any .venv-LIBRARY.
+        earlier: A commit of relive to run too. The last column is our time over its time.
     """
     libraries = {name: name for name in ("relive", *peers)} | {"copy": "relive"}
     with ExitStack() as stack:
@@ -107,8 +111,12 @@ def main(
             name: stack.enter_context(closing(Worker(library, _python(library, environments))))
             for name, library in libraries.items()
         }
+        if earlier:
+            worker = Worker("relive", sys.executable, checkout(earlier))
+            workers[earlier] = stack.enter_context(closing(worker))
         for suite in suites:
-            print_head("workload", "operation", "relive", *peers, "ratio", "cold copy")
+            last = ["cold copy", f"of {earlier}"][: 1 + bool(earlier)]
+            print_head("workload", "operation", "relive", *peers, "ratio", *last)
             for row in SUITES[suite]:
                 labels = str(row[0]), f"{row[1]} {' x '.join(map(str, row[2]))}".strip()
                 if only not in " ".join(labels):
@@ -117,7 +125,8 @@ def main(
                 *cells, copy = (f"{times[n]:,.1f}" if n in times else "" for n in libraries)
                 fastest = min((times[peer] for peer in peers if peer in times), default=None)
                 ratio = f"**{fastest / times['relive']:.1f}x**" if fastest else ""
-                print_row(*labels, *cells, ratio, copy)
+                change = f"{times['relive'] / times[earlier]:.2f}" if earlier in times else ""
+                print_row(*labels, *cells, ratio, copy, *[change] * bool(earlier))
 
 
 if __name__ == "__main__":

@@ -5,10 +5,12 @@ It reads a JSON request from each line of its input, and answers with one line.
 
 import gc
 import importlib
+import io
 import json
 import os
 import subprocess
 import sys
+import tarfile
 import time
 from pathlib import Path
 from typing import Any
@@ -16,19 +18,20 @@ from typing import Any
 from benchmarks.turns import seconds_per_call
 from benchmarks.workloads import Workload
 
+ROOT = Path(__file__).parent.parent
 _SETTLE_SECONDS = 0.01  # lets the last contestant's spinning threads fall asleep
 
 
 class Worker:
     """The driver's end."""
 
-    def __init__(self, library: str, python: str) -> None:
+    def __init__(self, library: str, python: str, root: Path = ROOT) -> None:
         self.library = library
         self._process = subprocess.Popen(
             [python, "-m", "benchmarks.worker", library],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            cwd=Path(__file__).parent.parent,
+            cwd=root,
             text=True,
         )
 
@@ -51,6 +54,17 @@ class Worker:
         if not answer:
             sys.exit(f"{self.library} failed; docs/benchmarks.md says how to install the peers")
         return json.loads(answer)
+
+
+def checkout(commit: str) -> Path:
+    """A folder with that commit's `storages` beside today's benchmarks."""
+    folder = ROOT / "build" / commit
+    if not (folder / "benchmarks").exists():
+        tar = subprocess.check_output(["git", "archive", commit, "storages"], cwd=ROOT)
+        with tarfile.open(fileobj=io.BytesIO(tar)) as archive:
+            archive.extractall(folder, filter="data")
+        (folder / "benchmarks").symlink_to(ROOT / "benchmarks")
+    return folder
 
 
 def _serve(library: str) -> None:

@@ -1,28 +1,43 @@
 """Experience replay for PyTorch and gymnasium."""
 
 from storages.batch import Batch, RolloutBatch, SequenceBatch, dim0_reshape
-from storages.checkpoint import CheckpointError
 from storages.columns import Ring
 from storages.episodes import EpisodeBuffer
 from storages.ere import EREBuffer
+from storages.files.archive import CheckpointError
+from storages.native.intrinsics import Random
 from storages.per import PERBuffer
 from storages.replay import ReplayBuffer
 from storages.rollouts import RolloutBuffer
+from storages.samplers.sampler import Sampler
 from storages.saving import load
 from storages.sequences import Sequences
+from storages.source import Source
+from storages.store.store import Location, Store
+from storages.views.reader import Draw, Reader, View
+from storages.views.transitions import Transitions
 
 __all__ = [
     "Batch",
     "CheckpointError",
+    "Draw",
     "EREBuffer",
     "EpisodeBuffer",
+    "Location",
     "PERBuffer",
+    "Random",
+    "Reader",
     "ReplayBuffer",
     "Ring",
     "RolloutBatch",
     "RolloutBuffer",
+    "Sampler",
     "SequenceBatch",
     "Sequences",
+    "Source",
+    "Store",
+    "Transitions",
+    "View",
     "dim0_reshape",
     "load",
 ]

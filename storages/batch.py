@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
+import optree
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
@@ -13,21 +14,36 @@ ArrayT = TypeVar("ArrayT", np.ndarray, Tensor)
 Class = TypeVar("Class", bound=type)
 
 
+class _Remark:
+    """The `ck` in a tree's context. It is no part of the structure, so all are equal."""
+
+    def __init__(self, ck: int) -> None:
+        self.ck = ck
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Remark)
+
+    def __hash__(self) -> int:
+        return 0
+
+
 def as_pytree(cls: Class) -> Class:
-    """Register a dataclass with torch. Ints and Nones are context, so leaves are tensors."""
+    """Register a batch with torch. Nones and `ck` are context, so that leaves are tensors."""
+    names = [field.name for field in dataclasses.fields(cls) if field.name != "ck"]
 
     def flatten(batch: Any) -> tuple[list[Any], Any]:
-        values = [(field.name, getattr(batch, field.name)) for field in dataclasses.fields(batch)]
-        fixed = tuple((name, value) for name, value in values if isinstance(value, int | None))
-        children = [(name, value) for name, value in values if not isinstance(value, int | None)]
-        return [value for _, value in children], (tuple(name for name, _ in children), fixed)
+        present = tuple(name for name in names if getattr(batch, name) is not None)
+        # Compiled code that looked at ck would be compiled again for each value of it.
+        remark = _Remark(0 if torch.compiler.is_compiling() else getattr(batch, "ck", 0))
+        return [getattr(batch, name) for name in present], (present, remark)
 
     def flatten_with_keys(batch: Any) -> tuple[list[Any], Any]:
         children, context = flatten(batch)
         return list(zip(map(pytree.GetAttrKey, context[0]), children)), context
 
     def unflatten(children: Any, context: Any) -> Any:
-        return cls(**dict(zip(context[0], children)), **dict(context[1]))
+        ck = {"ck": context[1].ck} if "ck" in cls.__annotations__ else {}
+        return cls(**dict.fromkeys(names) | dict(zip(context[0], children)) | ck)
 
     pytree.register_pytree_node(cls, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys)
     return cls
@@ -77,8 +93,8 @@ class SequenceBatch:
     def flat(self) -> "SequenceBatch":
         """This batch with each `[rows, S, ...]` field as `[S * rows, ...]`, sequence-major."""
         names = vars(self).keys() - {"state", "per_weights", "idxs", "ck"}
-        time_major = {name: getattr(self, name) for name in names}
-        flattened = pytree.tree_map(lambda rows: dim0_reshape(rows, 0, len(rows)), time_major)
+        time_major: Any = {name: getattr(self, name) for name in names}
+        flattened: Any = optree.tree_map(lambda rows: dim0_reshape(rows, 0, len(rows)), time_major)
         return dataclasses.replace(self, **flattened)
 
 

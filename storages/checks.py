@@ -40,10 +40,24 @@ def positive(name: str, value: Any, high: float = math.inf) -> float:
     return number(name, value, 0, high)
 
 
+def flag(name: str, value: Any) -> bool:
+    """Return `value`, which must be True or False."""
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be True or False, got {value!r}")
+    return value
+
+
 def choice(name: str, value: Any, choices: Collection[str]) -> str:
     """Return `value`, which must be one of `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+    return value
+
+
+def has_method(name: str, value: Any, *methods: str) -> Any:
+    """Return `value`, which must be an instance with these methods."""
+    if isinstance(value, type) or not all(hasattr(value, method) for method in methods):
+        raise ValueError(f"{name} must be an instance of a {name.title()} subclass, got {value!r}")
     return value
 
 

@@ -1,20 +1,21 @@
 """A ring of named columns that knows nothing of episodes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from storages import checks
-from storages.blocks import Layout
-from storages.checkpoint import Archive, FilePath
-from storages.copies import NOWHERE, Move, as_table
-from storages.fields import Declaration, Field, copy_checked, declare
-from storages.memory import Gather, HostMemory
-from storages.ring import Cursor, last_occurrences
+from storages.fields import Declaration, Field, declare, last_occurrences, row_numbers
+from storages.files.archive import Archive, FilePath
+from storages.memory import budget
+from storages.memory.blocks import Layout
+from storages.memory.copies import NOWHERE, Move, Tables, as_table
+from storages.memory.host import Gather, HostMemory
 from storages.saving import Saveable
-from storages.schema import with_defaults
+from storages.store.schema import with_defaults
 
 
 class _Column:
@@ -23,34 +24,27 @@ class _Column:
     def __init__(self, field: Field, size: int, memory: HostMemory) -> None:
         self.field, self._memory = field, memory
         self.table = memory.allocate(size, field.nbytes)
+        self._tables = Tables(self.table, self.table)
         self._moves = as_table([Move(0, 0, field.nbytes, 0, field.nbytes)])
-        self._row = self._new_block(())
-        self._kept_size = 0
-        self._kept: Gather
-
-    def _new_block(self, lead: tuple[int, ...]) -> tuple[Any, list[Any]]:
-        return self._memory.new_block(Layout([self.field], [lead]))
+        self._row = memory.new_block(Layout([field], [()]))
+        self._last_read: tuple[Any, Gather] | None = None
 
     def stage(self, values: Any, lead: tuple[int, ...] = ()) -> Any:
-        block, (target,) = self._new_block(lead) if lead else self._row
-        copy_checked(self.field.name, target, values)
+        block, (target,) = (
+            self._memory.new_block(Layout([self.field], [lead])) if lead else self._row
+        )
+        self.field.copy(target, values)
         return block
 
     def write(self, block: Any, slots: np.ndarray) -> None:
         """Copy a staged block to `[1, n]` slots."""
-        self._memory.scatter(block, self.table, self.table, slots, self._moves, 0, slots.size)
-
-    def _gatherer(self, lead: tuple[int, ...], device: torch.device) -> Gather:
-        return self._memory.gatherer(Layout([self.field], [lead]), self._moves, device)
+        self._memory.scatter(block, self._tables, slots, self._moves, 0, slots.size)
 
     def read(self, slots: np.ndarray, device: torch.device) -> torch.Tensor:
-        return self._gatherer(slots.shape, device)(self.table, self.table, slots.reshape(1, -1))[0]
-
-    def read_reusing(self, slots: np.ndarray, device: torch.device) -> torch.Tensor:
-        """`read` for `[1, n]` slots, into the memory of an earlier result that is out of use."""
-        if self._kept_size != slots.size:
-            self._kept, self._kept_size = self._gatherer((slots.size,), device), slots.size
-        return self._kept(self.table, self.table, slots)[0]
+        if not self._last_read or self._last_read[0] != slots.shape:
+            layout = Layout([self.field], [slots.shape])
+            self._last_read = slots.shape, self._memory.gatherer(layout, self._moves, device)
+        return self._last_read[1](self._tables, slots.reshape(1, -1))[0]
 
 
 class Ring(Saveable):
@@ -64,6 +58,14 @@ class Ring(Saveable):
         fields: `{name: (dtype, shape, default)}`. The first `store` adds any other column.
         device, storage_device, scratch_dir, seed: As for `ReplayBuffer`.
     """
+
+    size: int
+    num_proc: int | None
+    _lead: tuple[int, ...]
+    _end: int  # how many rows were ever stored
+    _columns: dict[str, _Column]
+    _declared: dict[str, Declaration]
+    _defaults: dict[str, Any]
 
     def __init__(
         self,
@@ -80,35 +82,36 @@ class Ring(Saveable):
         self.size = checks.integer("size", size)
         self.num_proc = None if num_proc is None else checks.integer("num_proc", num_proc)
         self._lead = () if self.num_proc is None else (self.num_proc,)
-        self._cursor = Cursor(self.size, 1)
-        self._columns: dict[str, _Column] = {}
+        self._end, self._columns = 0, {}
         self._settings = {"size": self.size, "num_proc": self.num_proc}
         self._declare(declare(fields))
+        budget.track(self, Ring._claim)
 
     def __len__(self) -> int:
         """The number of stored rows."""
-        with self._lock:
-            return self._cursor.num_rows
+        return min(self._end, self.size)
 
     def store(self, /, **columns: Any) -> None:
         """Add one row, or raise and store nothing. A column left out gets its default."""
-        with self._lock:
+        with self._guard.locked():
             row, stored = with_defaults(self._defaults, columns, self._lead), self._columns
             if not row or row.keys() != stored.keys():
                 stored = self._columns_for(row)
             blocks = [column.stage(row[name]) for name, column in stored.items()]
-            slot = np.array([[self._cursor.end % self.size]])
-            for column, block in zip(stored.values(), blocks):
-                column.write(block, slot)
-            self._columns = stored
-            self._cursor.advance(1)
+            self._memory.before_writing()
+            end = self._end
+            try:
+                self._append(stored, blocks, end)
+            except BaseException:  # such as Ctrl-C, which must not leave half a row
+                self._append(stored, blocks, end)
+                raise
 
     def initialize_buffer(
         self, name: str, dtype: Any = "float32", shape: Any = (), default: Any = None
     ) -> None:
         """Add a column. The rows that are already stored hold its default, or else zeros."""
         declared = declare({name: dtype if isinstance(dtype, tuple) else (dtype, shape, default)})
-        with self._lock:
+        with self._guard.locked():
             if name in self._columns or name in self._declared:
                 raise ValueError(f"there already is a column {name!r}")
             if self._columns:
@@ -116,16 +119,15 @@ class Ring(Saveable):
                 added = self._new_columns([Field(name, found or torch.float32, sizes or ())])
                 if filling is not None:
                     block = added[name].stage(filling.expand(added[name].field.shape))
-                    for slot in np.arange(self._cursor.used_slots).reshape(-1, 1, 1):
+                    for slot in np.arange(len(self)).reshape(-1, 1, 1):
                         added[name].write(block, slot)
                 self._columns |= added
             self._declare(self._declared | declared)
 
     def take(self, indices: Any = slice(None)) -> dict[str, torch.Tensor]:
         """Every column at an int, a slice or an array of rows."""
-        with self._lock:
-            slots = self._slots(indices)
-            return {name: column.read(slots, self.device) for name, column in self._columns.items()}
+        with self._guard.locked():
+            return self._read(self._slots(indices))
 
     def __getitem__(self, key: Any) -> Any:
         """`take(key)`, or for a name that whole column."""
@@ -133,39 +135,50 @@ class Ring(Saveable):
 
     def previous(self, n: int) -> dict[str, torch.Tensor]:
         """The newest `n` rows, oldest first."""
-        with self._lock:
-            return self.take(slice(len(self) - checks.integer("n", n, 0, len(self)), None))
+        return self.take(np.arange(-checks.integer("n", n, 0, len(self)), 0))
 
     def sample(self, n: int) -> dict[str, torch.Tensor]:
         """`n` rows, drawn uniformly with replacement."""
-        with self._lock:
+        with self._guard.locked():
             if not len(self):
                 raise ValueError("the ring is empty")
-            rows = self._generator.integers(len(self), size=(1, checks.integer("n", n)))
-            slots, device = (self._cursor.start + rows) % self.size, self.device
-            return {
-                name: column.read_reusing(slots, device) for name, column in self._columns.items()
-            }
+            rows = self._guard.random.integers(len(self), size=checks.integer("n", n))
+            return self._read((self._end - len(self) + rows) % self.size)
 
     def get_values(self, name: str, indices: Any = slice(None)) -> torch.Tensor:
         """One column at these rows."""
-        with self._lock:
+        with self._guard.locked():
             return self._column(name).read(self._slots(indices), self.device)
 
     def set_values(self, name: str, indices: Any, values: Any) -> None:
         """Rewrite one column at these rows. Of duplicate rows the last wins."""
-        with self._lock:
+        with self._guard.locked():
             column, slots = self._column(name), self._slots(indices)
             block, flat = column.stage(values, slots.shape), slots.ravel()
+            self._memory.before_writing()
             column.write(block, np.where(last_occurrences(flat), flat, NOWHERE)[None])
 
     def reset(self) -> None:
         """Forget every row, and keep the columns."""
-        with self._lock:
-            self._cursor.seek(0)
+        with self._guard.locked():
+            self._end = 0
 
     def _slots(self, indices: Any) -> np.ndarray:
-        return (self._cursor.ids(indices) % self.size)[..., 0]
+        return np.asarray((self._end - len(self) + row_numbers(indices, len(self))) % self.size)
+
+    def _read(self, slots: np.ndarray) -> dict[str, torch.Tensor]:
+        device = self.device
+        return {name: column.read(slots, device) for name, column in self._columns.items()}
+
+    def _append(self, columns: dict[str, _Column], blocks: Iterable[Any], end: int) -> None:
+        slot = np.array([[end % self.size]])
+        for column, block in zip(columns.values(), blocks):
+            column.write(block, slot)
+        self._columns, self._end = columns, end + 1
+
+    def _claim(self) -> tuple[int, float]:
+        nbytes = sum(column.table.nbytes for column in self._columns.values())
+        return nbytes * self._memory.is_ram, len(self) / self.size
 
     def _column(self, name: str) -> _Column:
         if name not in self._columns:
@@ -189,22 +202,24 @@ class Ring(Saveable):
         )
 
     def _new_columns(self, fields: list[Field]) -> dict[str, _Column]:
-        rows = [Field(field.name, field.dtype, self._lead + field.shape) for field in fields]
-        self._memory.check_fit(self.size * sum(row.nbytes for row in rows), 0)
+        rows = [replace(field, shape=self._lead + field.shape) for field in fields]
+        self._memory.check_fit(self.size * sum(row.nbytes for row in rows))
         return {row.name: _Column(row, self.size, self._memory) for row in rows}
 
-    def _header(self) -> dict[str, Any]:
+    def _state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         rows = [column.field for column in self._columns.values()]
-        fields = [Field(f.name, f.dtype, f.shape[len(self._lead) :]).to_json() for f in rows]
-        return super()._header() | {"end": self._cursor.end, "columns": fields}
-
-    def _arrays(self) -> dict[str, Any]:
-        used = self._cursor.used_slots
-        return {f"column{i}": c.table[:used] for i, c in enumerate(self._columns.values())}
+        fields = [replace(row, shape=row.shape[len(self._lead) :]).to_json() for row in rows]
+        arrays = {f"column{i}": c.table[: len(self)] for i, c in enumerate(self._columns.values())}
+        return {"end": self._end, "columns": fields}, arrays
 
     def _restore(self, archive: Archive) -> None:
-        super()._restore(archive)
-        self._cursor.seek(archive.header["end"])
-        self._columns = self._new_columns([Field.from_json(*f) for f in archive.header["columns"]])
-        for name, array in self._arrays().items():
+        saved = archive.header["columns"]
+        self._end = checks.integer("end", archive.header["end"], 0, 2**61 if saved else 0)
+        fields = [
+            Field.from_json(n, dtype, shape, self._declared.get(n)) for n, dtype, shape in saved
+        ]
+        self._columns = self._new_columns(fields)
+        if saved and (len(self._columns) < len(saved) or self._declared.keys() - self._columns):
+            raise ValueError("its columns are not those that it declares")
+        for name, array in self._state()[1].items():
             archive.read_into(name, array)

@@ -1,30 +1,36 @@
 """Emphasizing recent experience (Wang and Ross, 2019)."""
 
-import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
-from storages import checks, schedules
-from storages.checkpoint import Archive
-from storages.per import PERBuffer
-from storages.schedules import ERE_BATCHES, ReturnTrend
+from storages import checks
+from storages.files.archive import Archive
+from storages.per import PERBuffer, PEROptions
+from storages.samplers.recent import ERE_BATCHES, Recent
+from storages.samplers.schedules import ReturnTrend, Rising
+from storages.signatures import with_options_of
+from storages.source import Default
 
 
-class EREBuffer(PERBuffer):
+class EREBuffer(PERBuffer[Default]):
     """Draws batch k of K from the `ck = max(N * eta ** (1000 * k / K), cmin)` newest items.
 
     Single batches walk round k = 0..999 of K = 1000, so one update a step is also emphasized.
 
     Args:
-        alpha: Above 0, draws inside the window go by priority.
+        alpha: Above 0, draws inside the window go by priority. `beta` needs that.
         eta: How fast the window shrinks. At 1 it never does.
         cmin: The smallest window, in transitions.
         eta_schedule: "adaptive" follows the trend of episode returns, "linear" rises to 1 over
             `anneal_steps`, and "constant" stays.
-        window_base: N is the number of items ("fill"), or the "capacity".
-        options: Those of `PERBuffer`.
+        window_base: N is the "capacity", as in the paper, or the number of items ("fill").
+
+    `PERBuffer` and `ReplayBuffer` describe the others.
     """
 
+    _recent: Recent
+
+    @with_options_of(PERBuffer.__init__)
     def __init__(
         self,
         capacity: int | None = None,
@@ -34,90 +40,68 @@ class EREBuffer(PERBuffer):
         eta: float = 0.996,
         cmin: int = 5000,
         eta_schedule: str = "adaptive",
-        window_base: str = "fill",
-        **options: Any,
+        window_base: str = "capacity",
+        **options: Unpack[PEROptions[Default]],
     ) -> None:
         super().__init__(capacity, envs, alpha=alpha, **options)
-        self._schedule = checks.choice(
-            "eta_schedule", eta_schedule, ("adaptive", "linear", "constant")
-        )
-        self._base = checks.choice("window_base", window_base, ("fill", "capacity"))
-        if eta_schedule == "linear" and self._anneal_steps is None:
+        if "beta" in options and not self.alpha:
+            raise ValueError("beta has no effect at alpha=0; for priorities, give alpha=0.6 too")
+        checks.choice("eta_schedule", eta_schedule, ("adaptive", "linear", "constant"))
+        checks.choice("window_base", window_base, ("capacity", "fill"))
+        if eta_schedule == "linear" and self._settings["anneal_steps"] is None:
             raise ValueError("eta_schedule='linear' needs anneal_steps")
         self._settings |= {"eta_schedule": eta_schedule, "window_base": window_base}
-        self._trend, self._walk = ReturnTrend(), 0
+        self._recent = Recent(eta_schedule == "adaptive", window_base == "capacity")
         self._set_eta(eta)
-        self._settings["cmin"] = checks.integer("cmin", cmin)
+        self._set_cmin(cmin)
 
     @property
     def eta(self) -> float:
         """The decay of the window, as its schedule has it now."""
-        if self._schedule != "linear":
-            return self._eta
-        elapsed = self._steps.num_added - self._eta_origin
-        return schedules.rising(self._eta, elapsed, self._anneal_steps)
+        return self._recent.eta(self._store)
 
     @property
     def cmin(self) -> int:
         """The smallest window, in transitions."""
-        return self._settings["cmin"]
+        return self._recent.cmin
 
     @property
     def reward_gradient(self) -> float:
         """The trend of recent returns, from -1 (their fastest fall) to 1 (their fastest rise)."""
-        return self._trend.gradient or 0.0
+        return self._recent.trend.gradient or 0.0
 
     def update_eta(self, episode_return: float) -> None:
         """Add a return to the trend. The buffer does this itself for the episodes that it sees."""
-        with self._lock:
-            self._trend.add(checks.number("episode_return", episode_return))
-            if self._schedule == "adaptive" and self._trend.gradient is not None:
-                self._eta = schedules.adaptive_eta(self._settings["eta"], self._trend.gradient)
+        with self._guard.locked():
+            self._recent.add_return(episode_return)
 
-    def window(self, k: int, num_batches: int) -> int:
-        return self._ck(self.num_items, k, num_batches)
-
-    def _ck(self, num_items: int, k: int, num_batches: int) -> int:
-        stride = self._steps.stride  # so that limits in transitions count sequences
-        base = num_items if self._base == "fill" else max(1, self.capacity // stride)
-        cmin = self._settings["cmin"] // stride or 1
-        return schedules.window(num_items, base, self.eta, cmin, k, num_batches)
-
-    def _next_window(self, num_items: int, k: int, num_batches: int) -> int:
-        steps = self._steps
-        if steps.num_ended and self._schedule == "adaptive":
-            self.update_eta(steps.ended_returns / steps.num_ended)
-            steps.num_ended, steps.ended_returns = 0, 0.0
-        if num_batches == 1:
-            k, num_batches = self._walk, ERE_BATCHES
-            self._walk = (k + 1) % ERE_BATCHES
-        return self._ck(num_items, k, num_batches)
-
-    def after_gradients(self, batch: Any, info: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        info = super().after_gradients(batch, info) | {"eta": self.eta, "ck": batch.ck}
-        if self._schedule == "adaptive":
-            info["reward_gradient"] = self.reward_gradient
-        return info
-
-    def update_storage_parameter(self, name: str, value: Any) -> None:
-        with self._lock:
-            if name == "eta":
-                self._set_eta(value)
-            elif name == "cmin":
-                self._settings["cmin"] = checks.integer("cmin", value)
-            else:
-                super().update_storage_parameter(name, value)
+    def _schedules(self) -> dict[str, float]:
+        trend = {"reward_gradient": self.reward_gradient} if self._recent.is_adaptive else {}
+        return super()._schedules() | {"eta": self.eta} | trend
 
     def _set_eta(self, eta: Any) -> None:
-        self._eta = self._settings["eta"] = checks.positive("eta", eta, high=1)
-        self._eta_origin = self._steps.num_added
+        self._settings["eta"] = eta = checks.positive("eta", eta, high=1)
+        is_linear = self._settings["eta_schedule"] == "linear"
+        line = Rising(eta, self.num_added, self._settings["anneal_steps"] if is_linear else None)
+        self._recent.line, self._recent.adapted_eta = line, None
 
-    def _header(self) -> dict[str, Any]:
-        ere = {"eta": self._eta, "eta_origin": self._eta_origin, "walk": self._walk}
-        return super()._header() | {"ere": ere | {"trend": dataclasses.asdict(self._trend)}}
+    def _set_cmin(self, cmin: Any) -> None:
+        self._recent.cmin = self._settings["cmin"] = checks.integer("cmin", cmin)
+
+    @classmethod
+    def _arguments(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Beta is left to `_restore`, since it may wait for an alpha above 0."""
+        return {name: x for name, x in super()._arguments(settings).items() if name != "beta"}
+
+    def _state(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        (header, arrays), recent = super()._state(), self._recent
+        ere = {"eta": recent.adapted_eta or recent.line.start, "eta_origin": recent.line.origin}
+        return header | {"ere": ere | {"walk": recent.walk, "trend": vars(recent.trend)}}, arrays
 
     def _restore(self, archive: Archive) -> None:
         super()._restore(archive)
-        ere = archive.header["ere"]
-        self._eta, self._eta_origin, self._walk = ere["eta"], ere["eta_origin"], ere["walk"]
-        self._trend = ReturnTrend(**ere["trend"])
+        ere, recent = archive.header["ere"], self._recent
+        origin = checks.integer("eta_origin", ere["eta_origin"], 0, self.num_added)
+        recent.line, recent.trend = recent.line._replace(origin=origin), ReturnTrend(**ere["trend"])
+        recent.adapted_eta = checks.positive("eta", ere["eta"], 1) if recent.is_adaptive else None
+        recent.walk = checks.integer("walk", ere["walk"], 0, ERE_BATCHES - 1)

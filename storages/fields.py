@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from storages import checks
+from storages.native.compiling import kernel
 
 Array = np.ndarray | torch.Tensor
 
@@ -19,6 +20,8 @@ _HOST_DTYPES = {
     for name in [*_NUMPY_NAMES.split(), "complex64", "complex128"]
 } | {torch.bfloat16: np.dtype("V2")}  # NumPy has no bfloat16, so the host holds its raw bytes
 _SHORT_NAMES = {"float": "float32", "int": "int32"}
+_USUAL_ROUNDING = np.dtype(np.float64), np.dtype(np.float32)
+_LAST_WHOLE_FLOAT32 = 2**24  # beyond it, float32 skips whole numbers
 
 
 def dtype_name(dtype: Any) -> str:
@@ -73,8 +76,8 @@ def declare(fields: Mapping[str, Any] | None) -> dict[str, Declaration]:
             label = f"the default of {label}"
             default = as_array(label, default)
             shape = tuple(default.shape) if shape is None else shape
-            field = Field.infer(label, default, (), Declaration(dtype, shape))
-            dtype, default = field.dtype, field.filled_with(default)
+            inferred = Field.infer(label, default, (), Declaration(dtype, shape))
+            dtype, default = inferred.dtype, inferred.filled_with(default)
         declared[name] = Declaration(dtype, shape, default)
     return declared
 
@@ -86,6 +89,7 @@ class Field:
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...] = ()
+    is_inferred: bool = field(default=False, compare=False)  # nobody chose the dtype
 
     @classmethod
     def infer(
@@ -96,16 +100,20 @@ class Field:
         value = as_array(name, value)
         if tuple(value.shape[: len(lead)]) != lead:
             raise ValueError(f"{name} has shape {tuple(value.shape)}, but must start with {lead}")
-        if dtype is None:
-            dtype = _torch_dtype(name, value.dtype)
-            dtype = torch.float32 if dtype == torch.float64 else dtype
-        return cls(name, dtype, tuple(value.shape[len(lead) :]) if shape is None else shape)
+        found = dtype or _torch_dtype(name, value.dtype)
+        found = dtype or (torch.float32 if found == torch.float64 else found)
+        shape = tuple(value.shape[len(lead) :]) if shape is None else shape
+        return cls(name, found, shape, dtype is None)
 
     @classmethod
-    def from_json(cls, name: str, dtype: str, shape: list[int]) -> "Field":
+    def from_json(
+        cls, name: str, dtype: str, shape: list[int], declared: Declaration | None = None
+    ) -> "Field":
         """The inverse of `to_json`."""
         sizes = tuple(checks.integer(f"the shape of {name}", size, low=0) for size in shape)
-        return cls(name, _torch_dtype(name, dtype), sizes)
+        if not isinstance(name, str):
+            raise ValueError(f"{name!r} is no name of a field")
+        return cls(name, _torch_dtype(name, dtype), sizes, not (declared and declared.dtype))
 
     def to_json(self) -> list[Any]:
         """Name, dtype and shape as plain values."""
@@ -124,8 +132,47 @@ class Field:
     def cast(self, value: Any, lead: tuple[int, ...] = ()) -> np.ndarray:
         """A checked copy of `value`, whose first axes are `lead`."""
         target = np.empty(lead + self.shape, self.host_dtype)
-        copy_checked(self.name, target, value)
+        self.copy(target, value)
         return target
+
+    def copy(self, target: Any, value: Any) -> None:
+        """Copy `value` into `target`. Floats may round; any other loss raises `ValueError`."""
+        # The usual cases stay in NumPy, whose calls cost a tenth of torch's.
+        is_host = isinstance(target, np.ndarray)
+        if is_host and type(value) is torch.Tensor and value.dtype is not torch.bfloat16:
+            value = value.numpy(force=True)
+        source = value if type(value) is np.ndarray else as_array(self.name, value)
+        if source.shape != target.shape:
+            raise _wrong_shape(self.name, source, tuple(target.shape))
+        if (
+            is_host
+            and type(source) is np.ndarray
+            and (source.dtype == target.dtype or _only_rounds(source, target))
+        ):
+            target[...] = source
+            return
+        (wrap(target) if is_host else target).copy_(self._converted(as_tensor(self.name, source)))
+
+    def _converted(self, source: torch.Tensor) -> torch.Tensor:
+        dtype = self.dtype
+        if source.dtype == dtype:
+            return source
+        if source.is_complex() and not dtype.is_complex:
+            raise ValueError(f"{self.name} is complex, but is stored as {dtype_name(dtype)}")
+        cast = source.to(dtype)
+        if dtype.is_complex or (dtype.is_floating_point and source.is_floating_point()):
+            lost = cast.isfinite() != source.isfinite()
+            if source.dtype == torch.float64 and self.is_inferred:
+                lost |= (source.abs() > _LAST_WHOLE_FLOAT32) & (cast != source)
+        else:  # a round trip alone misses -1 -> 255 -> -1
+            lost = (cast.to(source.dtype) != source) | (cast.float() != source.float())
+        if lost.any():
+            raise ValueError(
+                f"{self.name} holds {source.flatten()[lost.flatten().byte().argmax()].item()}, "
+                f"which its stored dtype {dtype_name(dtype)} cannot hold; declare a wider dtype "
+                "in fields="
+            )
+        return cast
 
     def filled_with(self, value: Array) -> torch.Tensor:
         """One value of this field, which `value` is broadcast to."""
@@ -153,7 +200,10 @@ def as_array(name: str, value: Any) -> Array:
     except (ValueError, TypeError, RuntimeError) as error:
         raise ValueError(f"{name} is not an array: {error}") from None
     if array.dtype.kind not in "biufc":
-        raise ValueError(f"{name} must hold numbers or bools, got {value!r:.60}")
+        raise ValueError(
+            f"{name} must hold numbers or bools, got {value!r:.60}; encode it, or drop it, as "
+            "gymnasium's FilterObservation does"
+        )
     return array
 
 
@@ -186,51 +236,33 @@ def as_ids(name: str, value: Any) -> np.ndarray:
     return np.asarray(ids, np.int64, "C")
 
 
-def copy_checked(name: str, target: Array, value: Any) -> None:
-    """Copy `value` into `target`. Floats may round; any other loss raises `ValueError`."""
-    source = value if type(value) is np.ndarray else as_array(name, value)
-    if source.shape != target.shape:
-        raise _wrong_shape(name, source, tuple(target.shape))
-    if isinstance(target, np.ndarray):
-        # The usual cases stay in NumPy, whose calls cost a tenth of torch's.
-        if isinstance(source, torch.Tensor) and source.dtype is not torch.bfloat16:
-            source = source.numpy(force=True)
-        if isinstance(source, np.ndarray):
-            if source.dtype == target.dtype:
-                target[...] = source
-                return
-            if source.dtype.kind == target.dtype.kind == "f" and _rounds_into(target, source):
-                return
-        target = wrap(target)
-    target.copy_(_cast(name, as_tensor(name, source), target.dtype))
+def last_occurrences(ids: np.ndarray) -> np.ndarray:
+    """Whether each id is the last of its duplicates. Writes to one place have no order on a GPU."""
+    is_last = np.zeros(len(ids), bool)
+    is_last[~np.unique(ids[::-1], return_index=True)[1]] = True
+    return is_last
 
 
-@np.errstate(all="ignore", over="raise")
-def _rounds_into(target: np.ndarray, source: np.ndarray) -> bool:
-    try:
-        target[...] = source
-    except FloatingPointError:
-        return False
-    return True
+def row_numbers(indices: Any, count: int) -> np.ndarray:
+    """An int, slice or array of rows among `count`, where 0 is the oldest and -1 the newest."""
+    if isinstance(indices, slice):
+        return np.arange(*indices.indices(count))
+    rows = as_ids("indices", indices)
+    if len(outside := rows[(rows < -count) | (rows >= count)]):
+        raise IndexError(f"row {outside[0]} is out of range for {count} stored rows")
+    return np.where(rows < 0, rows + count, rows)
 
 
-def _cast(name: str, source: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    if source.dtype == dtype:
-        return source
-    if source.is_complex() and not dtype.is_complex:
-        raise ValueError(f"{name} is complex, but is stored as {dtype_name(dtype)}")
-    cast = source.to(dtype)
-    if dtype.is_complex or (dtype.is_floating_point and source.is_floating_point()):
-        lost = cast.isfinite() != source.isfinite()
-    else:  # a round trip alone misses -1 -> 255 -> -1
-        lost = (cast.to(source.dtype) != source) | (cast.float() != source.float())
-    if lost.any():
-        first = int(lost.flatten().nonzero()[0])
-        raise ValueError(
-            f"{name} holds {source.flatten()[first].item()}, which its stored dtype "
-            f"{dtype_name(dtype)} cannot hold; declare a wider dtype in fields="
-        )
-    return cast
+def _only_rounds(source: np.ndarray, target: np.ndarray) -> bool:
+    return (source.dtype, target.dtype) == _USUAL_ROUNDING and _all_small(source.flatten())
+
+
+@kernel
+def _all_small(values: np.ndarray) -> bool:
+    num_large = 0
+    for i in range(len(values)):
+        num_large += abs(values[i]) > _LAST_WHOLE_FLOAT32
+    return num_large == 0
 
 
 def _wrong_shape(name: str, value: Array, shape: tuple[int, ...]) -> ValueError:

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from storages import checkpoint, saving
-from storages.checkpoint import FilePath
+from storages import saving
+from storages.columns import Ring
 from storages.episodes.files import open_for_reading
+from storages.files import archive
+from storages.files.archive import FilePath
 from storages.per import PERBuffer
 from storages.replay import ReplayBuffer
-from storages.schedules import ERE_BATCHES
+from storages.samplers.recent import ERE_BATCHES
 
 
 @dataclass
@@ -36,25 +38,23 @@ def summarize(path: FilePath) -> Summary:
     path = Path(path).expanduser()
     if path.is_dir():
         return _summarize_episodes(path)
-    with path.open("rb") as file, checkpoint.reading(file, path) as archive:
-        sizes, header, buffer = archive.verify(), archive.header, None
-        if "columns" in header:
-            size, fields = header["settings"]["size"], header["columns"]
-            fill = {"rows": f"{min(header['end'], size):,} of {size:,}"}
-        else:
-            schema, header["steps"]["schema"] = header["steps"]["schema"], {}
-            fields = [field for _, nest in schema.values() for field in nest]
-            buffer = saving.rebuild(archive, saving.check_placement("cpu", "cpu", None))
-            fill = {"transitions": f"{len(buffer):,} of {buffer.capacity:,}"}
-            fill["rows"] = f"{buffer.num_rows:,} of {buffer.size:,}"
-            if isinstance(buffer, ReplayBuffer):
-                fill["items to draw"] = f"{buffer.num_items:,}"
-        sections = {
-            f"{header['class']}, format version {header['version']}": header["settings"],
-            "fields": _describe(fields),
-            "fill": fill,
-            "memory in use": _with_total({n.removesuffix(".npy"): s for n, s in sizes.items()}),
-        }
+    buffer = saving.load(path, storage_device="meta")  # it reads and checks all, and keeps none
+    with path.open("rb") as file, archive.reading(file, path) as saved:
+        sizes, header = saved.sizes(), saved.header
+    if isinstance(buffer, Ring):
+        fields, fill = header["columns"], {"rows": f"{len(buffer):,} of {buffer.size:,}"}
+    else:
+        fields = [field for _, nest in header["steps"]["schema"].values() for field in nest]
+        fill = {"transitions": f"{len(buffer):,} of {buffer.capacity:,}"}
+        fill["rows"] = f"{buffer.num_rows:,} of {buffer.size:,}"
+    if isinstance(buffer, ReplayBuffer):
+        fill["items to draw"] = f"{buffer.num_items:,}"
+    sections = {
+        f"{header['class']}, format version {header['version']}": header["settings"],
+        "fields": _describe(fields),
+        "fill": fill,
+        "memory in use": _with_total(sizes),
+    }
     return Summary(sections, buffer)
 
 

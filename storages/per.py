@@ -1,22 +1,33 @@
 """Prioritized experience replay (Schaul et al., 2015), the proportional variant."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
 
-from storages import checks, schedules
-from storages.checkpoint import Archive
-from storages.priorities import MAX_MASS, Priorities
-from storages.replay import ReplayBuffer
-from storages.trajectories import Listener
+from storages import checks
+from storages.files.archive import Archive
+from storages.replay import ReplayBuffer, ReplayOptions
+from storages.samplers.prioritized import MAX_MASS, RULE, Prioritized
+from storages.samplers.schedules import Rising
+from storages.samplers.uniform import Uniform
+from storages.signatures import with_options_of
+from storages.source import Default
 
-_MAX_PRIORITY_DECAY = 0.999  # for each update, so that one outlier does not rule new items for ever
+_MAX_ERROR = 1e100
 
 
-class PERBuffer(ReplayBuffer):
+class PEROptions(ReplayOptions[Default], total=False):
+    """The keyword arguments of `PERBuffer`, but for `alpha`."""
+
+    beta: float
+    epsilon: float
+    default_error: float | None
+    anneal_steps: int | None
+
+
+class PERBuffer(ReplayBuffer[Default]):
     """Draws item i with a probability P(i) proportional to `(|error| + epsilon) ** alpha`.
 
     Its importance weight is `P(i) ** -beta`, divided by the largest in the batch.
@@ -27,9 +38,14 @@ class PERBuffer(ReplayBuffer):
         epsilon: Keeps an item with no error drawable.
         default_error: The error of a new item. Without it, a new item gets the running maximum.
         anneal_steps: Beta rises to 1 over this many added transitions.
-        options: Those of `ReplayBuffer`.
+
+    `ReplayBuffer` describes the others.
     """
 
+    _rule: np.ndarray
+    _beta: Rising
+
+    @with_options_of(ReplayBuffer.__init__)
     def __init__(
         self,
         capacity: int | None = None,
@@ -40,149 +56,104 @@ class PERBuffer(ReplayBuffer):
         epsilon: float = 1e-6,
         default_error: float | None = None,
         anneal_steps: int | None = None,
-        **options: Any,
+        **options: Unpack[ReplayOptions[Default]],
     ) -> None:
         super().__init__(capacity, envs, **options)
-        self._epsilon = checks.positive("epsilon", epsilon)
+        epsilon = checks.positive("epsilon", epsilon, _MAX_ERROR)
         if default_error is not None:
-            default_error = abs(checks.number("default_error", default_error))
+            default_error = abs(
+                checks.number("default_error", default_error, -_MAX_ERROR, _MAX_ERROR)
+            )
         if anneal_steps is not None:
             anneal_steps = checks.integer("anneal_steps", anneal_steps)
-        self._default_error, self._anneal_steps = default_error, anneal_steps
-        self._settings |= {
-            "epsilon": self._epsilon,
-            "default_error": default_error,
-            "anneal_steps": anneal_steps,
-        }
-        self._alpha, self._max_priority = 0.0, 1.0
-        self._priorities: Priorities | None = None
-        self._set_alpha(alpha)
+        self._settings.update(
+            epsilon=epsilon, default_error=default_error, anneal_steps=anneal_steps
+        )
+        default = 0 if default_error is None else default_error + epsilon
+        self._rule = np.array([(0, epsilon, default, 1)], RULE)
         self._set_beta(beta)
+        self._set_alpha(alpha)
 
     @property
     def alpha(self) -> float:
         """The exponent of the priorities."""
-        return self._alpha
+        return self._settings["alpha"]
 
     @property
     def beta(self) -> float:
         """The exponent of the importance weights, as annealed so far."""
-        elapsed = self._steps.num_added - self._beta_origin
-        return schedules.rising(self._settings["beta"], elapsed, self._anneal_steps)
+        return self._beta.at(self.num_added)
 
     @property
     def nbytes(self) -> int:
-        return super().nbytes + (self._priorities.tree.nbytes if self._priorities else 0)
+        sampler = self._sampler
+        return super().nbytes + (sampler.tree.nbytes if isinstance(sampler, Prioritized) else 0)
 
     def priorities(self, idxs: Any) -> torch.Tensor:
         """`|error| + epsilon` for each id, or 0 for a dead one. At `alpha=0` every item has 1."""
-        ids = self._ids(idxs)
-        with self._lock:
-            cursor = self._steps.cursor
-            cursor.check_given_out(ids)
-            found = self._steps.items.contains(ids).astype(np.float64)
-            if self._priorities:
-                found *= self._priorities.masses[ids % cursor.slots] ** (1 / self._alpha)
+        ids, store = self._ids(idxs), self._store
+        with self._guard.locked():
+            store.check_given_out(ids)
+            found = store.are_items(ids).astype(np.float64)
+            if self.alpha:
+                found *= self._sampler.masses(store, ids) ** (1 / self.alpha)
         return torch.from_numpy(found)
 
-    def after_gradients(self, batch: Any, info: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        if not self._priorities:
-            return super().after_gradients(batch, info)
-        if info is None or info.get("errors") is None:
-            raise ValueError("after_gradients needs info['errors'], or priorities never change")
-        return super().after_gradients(batch, info) | {"beta": self.beta}
+    def _schedules(self) -> dict[str, float]:
+        return {"beta": self.beta} if self.alpha else {}
 
-    def update_storage_parameter(self, name: str, value: Any) -> None:
-        with self._lock:
-            if name == "alpha":
-                self._set_alpha(value)
-            elif name == "beta":
-                self._set_beta(value)
-            else:
-                super().update_storage_parameter(name, value)
-
-    def fade_max_priority(self, updates: int) -> None:
-        """Let the running maximum decay as over this many updates, which come merged into one."""
-        with self._lock:
-            self._max_priority *= _MAX_PRIORITY_DECAY ** checks.integer("updates", updates, low=0)
-
-    def mass(self, ck: int) -> float:
-        with self._lock:
-            if not super().mass(ck) or not self._priorities:
-                return float(ck)
-            return self._priorities.mass(self._steps.items.window_start(ck))
-
-    def _masses(self, ids: np.ndarray) -> np.ndarray:
-        if not self._priorities:
-            return super()._masses(ids)
-        return self._priorities.masses[ids % self._steps.cursor.slots]
-
-    def _draw(self, ck: int, ids: np.ndarray) -> np.ndarray | float:
-        if not self._priorities:
-            return super()._draw(ck, ids)
-        start = self._steps.items.window_start(ck)
-        return self._priorities.draw(start, self.beta, self._random_source, ids)
-
-    def _prioritize(self, ids: np.ndarray, errors: np.ndarray) -> None:
-        if not self._priorities:
-            return super()._prioritize(ids, errors)
-        largest = self._priorities.update(ids, errors, self._epsilon, self._alpha)
-        if math.isnan(largest):
-            super()._prioritize(ids, errors)  # names the usual causes
-            raise ValueError(
-                f"errors as large as {abs(errors).max()} overflow at alpha={self._alpha}"
-            )
-        if largest:
-            self._max_priority = max(largest, _MAX_PRIORITY_DECAY * self._max_priority)
-
-    def _listener(self) -> Listener | None:
-        return self._follow_items if self._priorities else None
-
-    def _follow_items(self, changes: np.ndarray, count: int) -> None:
-        if self._priorities:
-            self._priorities.follow(changes, count, self._new_priority() ** self._alpha)
-
-    def _new_priority(self) -> float:
-        if self._default_error is None:
-            return self._max_priority
-        return self._default_error + self._epsilon
-
-    def _set_beta(self, beta: Any) -> None:
-        self._settings["beta"] = checks.number("beta", beta, 0, 1)
-        self._beta_origin = self._steps.num_added
+    def _set_beta(self, beta: Any, origin: int | None = None) -> None:
+        self._settings["beta"] = beta = checks.number("beta", beta, 0, 1)
+        origin = self.num_added if origin is None else origin
+        self._beta = Rising(beta, origin, self._settings["anneal_steps"])
+        if isinstance(self._sampler, Prioritized):
+            self._sampler.line = self._beta
 
     def _set_alpha(self, alpha: Any) -> None:
         """Change the exponent of every mass, in O(N)."""
-        alpha = checks.number("alpha", alpha, low=0)
-        cursor = self._steps.cursor
-        if self._priorities:
-            priorities = self._priorities.masses[: cursor.used_slots] ** (1 / self._alpha)
+        alpha, ids = checks.number("alpha", alpha, low=0), self._store.item_ids()
+        old_alpha, _, default, max_priority = self._rule.item()
+        if old_alpha:
+            priorities = self._sampler.masses(self._store, ids) ** (1 / old_alpha)
         else:
-            priorities = self._steps.items.by_slot()[: cursor.used_slots] * self._new_priority()
-        extremes = self._epsilon, self._new_priority(), priorities.max(initial=1.0)
+            priorities = np.full(len(ids), default or max_priority)
+        self._check_range(alpha, priorities.max(initial=1), priorities.min(initial=1))
+        self._prioritize(alpha, priorities**alpha)
+
+    def _check_range(self, alpha: float, *priorities: float) -> None:
+        extremes = [priority for priority in (*priorities, *self._rule.item()[1:]) if priority]
         if any(abs(alpha * math.log(priority)) > math.log(MAX_MASS) for priority in extremes):
             raise ValueError(f"alpha={alpha} takes priorities out of the range of a float")
-        if alpha:
-            self._priorities = self._priorities or Priorities(cursor)
-            if len(priorities):
-                self._priorities.assign(priorities**alpha)
+
+    def _prioritize(self, alpha: float, masses: np.ndarray) -> None:
+        """Draw by these masses of the items, or at an alpha of 0 without any."""
+        if "sampler" in self._code:
+            if alpha:
+                raise ValueError("a sampler takes the place of the priorities, so alpha must be 0")
+            sampler, follower = self._sampler, self._follower
+        elif alpha:
+            sampler = Prioritized(self._store, self._rule, self._beta, masses)
+            follower = sampler.follow
         else:
-            self._priorities = None
-        self._alpha = self._settings["alpha"] = alpha
+            sampler, follower = Uniform(), None
+        self._sampler, self._follower = sampler, follower
+        self._rule["alpha"] = self._settings["alpha"] = alpha
 
-    def _header(self) -> dict[str, Any]:
-        per = {"max_priority": self._max_priority, "beta_origin": self._beta_origin}
-        return super()._header() | {"per": per}
-
-    def _arrays(self) -> dict[str, Any]:
-        used = self._steps.cursor.used_slots
-        masses = {"masses": self._priorities.masses[:used]} if self._priorities else {}
-        return super()._arrays() | masses
+    def _state(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        header, arrays = super()._state()
+        max_priority = self._rule["max_priority"].item()
+        header["per"] = {"max_priority": max_priority, "beta_origin": self._beta.origin}
+        if isinstance(self._sampler, Prioritized):
+            arrays["masses"] = self._sampler.leaves[: self._store.used_slots]
+        return header, arrays
 
     def _restore(self, archive: Archive) -> None:
         super()._restore(archive)
-        self._max_priority = checks.positive("max_priority", archive.header["per"]["max_priority"])
-        self._beta_origin = archive.header["per"]["beta_origin"]
-        if self._priorities:
-            archive.read_into("masses", self._priorities.masses[: self._steps.cursor.used_slots])
-            self._priorities.rebuild(self._steps.items.by_slot())
+        per, sampler = archive.header["per"], self._sampler
+        self._rule["max_priority"] = checks.positive("max_priority", per["max_priority"], MAX_MASS)
+        self._check_range(self.alpha)
+        origin = checks.integer("beta_origin", per["beta_origin"], 0, self.num_added)
+        self._set_beta(archive.header["settings"]["beta"], origin)
+        if isinstance(sampler, Prioritized):
+            archive.read_into("masses", sampler.leaves[: self._store.used_slots])
+            sampler.rebuild(self._store)

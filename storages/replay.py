@@ -1,32 +1,80 @@
-"""Uniform replay, and the three steps of sampling that its subclasses refine."""
+"""Replay: a store, a sampler and a view, put together."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
 import numpy as np
 import torch
 
-from storages import checks, timeline, windows
-from storages.fields import as_ids, as_numpy
-from storages.readers import Reader, SequenceReader, TransitionReader
-from storages.steps import StepBuffer
+from storages import checks
+from storages.samplers.given import Given
+from storages.samplers.recent import Recent
+from storages.samplers.sampler import Sampler, importance_weights
+from storages.samplers.uniform import Uniform
+from storages.signatures import with_options_of
+from storages.source import Default, Other, Source, as_errors, as_item_ids
+from storages.steps import StepBuffer, StoreOptions
+from storages.views.reader import Draw, View
+from storages.views.sequences import mix_errors
+from storages.views.transitions import Transitions
 
-Buffer = TypeVar("Buffer", bound="ReplayBuffer")
-
-_KEPT_READERS = 4
+Buffer = TypeVar("Buffer", bound="ReplayBuffer[Any]")
 
 
-class ReplayBuffer(StepBuffer):
-    """Draws transitions or sequences uniformly. `StepBuffer` describes the arguments.
+class ReplayOptions(StoreOptions, Generic[Default], total=False):
+    """The keyword arguments of `ReplayBuffer`."""
 
-    Sampling chooses how many of the newest items to draw from (`_next_window`), draws ids among
-    them (`_draw`), and reads a window around each id. Batches are `Batch`es, or with `sequences`
-    `SequenceBatch`es, and later calls never change them.
+    sequences: View[Default] | None
+    sampler: Sampler | None
+    view: View[Default] | None
+
+
+class ReplayBuffer(StepBuffer, Source[Default]):
+    """A `[time, num_proc]` ring of env steps, drawn uniformly. Calls are safe from several threads.
+
+    Args:
+        capacity: How many transitions to keep. Give this or `size`.
+        envs: The gymnasium `VectorEnv` or `Env` that the steps come from.
+        size: How many time rows to keep.
+        num_proc: The number of envs. Required without `envs`.
+        autoreset: "next_step", "same_step" or "disabled". Required without `envs`.
+        n_step: How many rewards a return sums before it bootstraps.
+        gamma: The discount.
+        sequences: A `Sequences`, which makes the items sequences instead of transitions.
+        sampler: Decides which items are drawn.
+        view: Decides what a batch holds of them, where a call gives no other.
+        frame_stack: How many frames the first axis of an observation holds, or a dict of that
+            by leaf. Each frame is then stored once.
+        fields: `{name: (dtype, shape, default)}` for a leaf such as "obs.image", or an extra.
+        on_gap: "raise" or "cut", where `obs` is not the previous `next_obs` and no reset was due.
+        missing_final_obs: "raise" or "drop", for a "same_step" truncation with no `final_obs`.
+        device: Where batches arrive.
+        storage_device: Where the data lives.
+        scratch_dir: A folder whose disk holds the data, in place of RAM.
+        seed: Seeds this buffer's own random generator.
     """
 
-    _readers: Mapping[int, Reader] = {}
+    _sampler: Any
+    _recent: Recent | None = None
+    _view: View[Any]
     _last_ids: tuple[Any, Any] = object(), None
+
+    @with_options_of(StepBuffer.__init__)
+    def __init__(
+        self,
+        capacity: int | None = None,
+        envs: Any = None,
+        *,
+        sequences: View[Default] | None = None,
+        sampler: Sampler | None = None,
+        view: View[Default] | None = None,
+        **options: Unpack[StoreOptions],
+    ) -> None:
+        super().__init__(capacity, envs, sequences=sequences, **options)
+        self._sampler, self._view = Uniform(), sequences or Transitions()
+        code = {"sampler": sampler, "view": view}
+        self._use(**{name: given for name, given in code.items() if given is not None})
 
     @classmethod
     def create_factory(cls, capacity: int | None = None, **options: Any) -> "Factory[Self]":
@@ -36,13 +84,12 @@ class ReplayBuffer(StepBuffer):
     @property
     def num_items(self) -> int:
         """How many transitions, or sequences, can be drawn."""
-        with self._lock:
-            return len(self._steps.items)
+        return self._store.num_items
 
     @property
     def num_added(self) -> int:
         """How many transitions were ever added."""
-        return self._steps.num_added
+        return self._store.num_added
 
     @property
     def can_sample(self) -> bool:
@@ -51,162 +98,107 @@ class ReplayBuffer(StepBuffer):
 
     def item_ids(self) -> torch.Tensor:
         """The ids of all that can be drawn, oldest first, in O(N)."""
-        with self._lock:
-            return torch.from_numpy(self._steps.items.ids())
+        with self._guard.locked():
+            return torch.from_numpy(self._store.item_ids())
 
-    def window(self, k: int, num_batches: int) -> int:
-        """How many of the newest items batch k of `num_batches` would be drawn from now."""
-        return self.num_items
-
-    def sample(self, batch_size: int) -> Any:
-        """Draw one batch, with replacement, in O(batch_size log N)."""
-        return self._sample(checks.integer("batch_size", batch_size), 0, 1)
-
-    def generate_batches(
-        self, num_mini_batch: int, mini_batch_size: int, num_epochs: int = 1
-    ) -> Iterator[Any]:
-        """Yield `num_mini_batch * num_epochs` batches, each drawn only when it is asked for."""
-        return batches(self._sample, num_mini_batch, mini_batch_size, num_epochs)
-
-    def get(self, idxs: Any) -> Any:
+    @overload
+    def get(self, idxs: Any, view: None = None) -> Default: ...
+    @overload
+    def get(self, idxs: Any, view: View[Other]) -> Other: ...
+    def get(self, idxs: Any, view: Any = None) -> Any:
         """The batch of these ids, with weights of 1. Raises for an id that cannot be drawn."""
-        ids = self._ids(idxs).copy()
-        with self._lock:
-            items = self._steps.items
-            if len(absent := ids[~items.contains(ids)]):
-                raise ValueError(
-                    f"id {absent[0]} cannot be drawn: it is overwritten, not added yet, "
-                    "a reset row, or not the start of a complete sequence"
-                )
-            return self._reader(len(ids)).read(ids, 1.0, len(items))
+        ids, store = self._ids(idxs).copy(), self._store
+        with self._guard.locked():
+            store.check_items(ids)
+            return self._chosen(view).read(self._reader, Draw(ids, None, store.num_items))
 
     def update_priorities(self, idxs: Any, errors: Any) -> None:
-        """Report the errors of items. Dead ids are ignored, and of duplicates the last wins.
-
-        A NaN or infinite error, or an id that was not given out, raises and changes nothing.
-        A buffer without priorities only makes these checks.
-        """
-        ids, errors = self._ids(idxs), np.asarray(as_numpy("errors", errors), np.float64, "C")
-        with self._lock:
-            self._prioritize(
-                ids, errors if errors.shape == ids.shape else self._per_item(ids, errors)
-            )
-
-    def after_gradients(self, batch: Any, info: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """Pass `info["errors"]` to `update_priorities`, and return `info` plus the schedules."""
-        info = dict(info or {})
-        if info.get("errors") is not None:
-            self.update_priorities(batch.idxs, info["errors"])
-        return info
+        ids, store, sequences = self._ids(idxs), self._store, self._sequences
+        errors = as_errors(errors, len(ids), sequences and sequences.length)
+        with self._guard.locked():
+            if errors.ndim > 1:
+                by_step, errors = errors, np.empty(len(ids))
+                mix_errors(store.index, ids, by_step, sequences.priority_eta, errors)
+            self._sampler.update(store, ids, errors)
 
     def update_storage_parameter(self, name: str, value: Any) -> None:
         """Set `alpha`, `beta`, `eta` or `cmin`, if the class has it, and restart its schedule."""
-        raise ValueError(f"{type(self).__name__} has no parameter {name!r} that can be updated")
+        if name not in ("alpha", "beta", "eta", "cmin") or name not in self._settings:
+            raise ValueError(f"{type(self).__name__} has no parameter {name!r} that can be updated")
+        with self._guard.locked():
+            getattr(self, f"_set_{name}")(value)
+
+    def window(self, k: int, num_batches: int) -> int:
+        """How many of the newest items batch k of `num_batches` would be drawn from now."""
+        return self._recent.ck(self._store, k, num_batches) if self._recent else self.num_items
 
     def next_window(self, k: int, num_batches: int) -> int:
         """`window`, after the schedules have moved on as they do before a draw."""
-        with self._lock:
-            return self._next_window(len(self._steps.items), k, num_batches)
+        with self._guard.locked():
+            recent = self._recent
+            return recent.next_ck(self._store, k, num_batches) if recent else self.num_items
 
     def mass(self, ck: int) -> float:
         """The summed `priority ** alpha` of the `ck` newest items, to weigh it against others'."""
-        return float(self._checked_window(ck, low=0))
+        with self._guard.locked():
+            ck = checks.integer("ck", ck, 0, self.num_items)
+            return self._sampler.mass(self._store, ck) if ck else 0.0
 
     def draw(self, ck: int, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Draw ids from the `ck` newest items, and return them with their masses."""
-        ids = np.empty(checks.integer("count", count), np.int64)
-        with self._lock:
-            self._draw(self._checked_window(ck, low=1), ids)
-            return ids, self._masses(ids)
+        with self._guard.locked():
+            ck, count = checks.integer("ck", ck, 1, self.num_items), checks.integer("count", count)
+            ids, masses = self._sampler.draw(self._store, ck, count, self._guard.random)
+        return ids, np.ones(count) if masses is None else masses
 
-    def rejoin(self, resetting: np.ndarray) -> None:
-        """Cut, to go on after lost rows. The next row is a reset row for the envs `resetting`."""
-        with self._lock:
-            self.cut()
-            self._steps.tails["flags"][resetting] = timeline.TRUNCATED
-
-    def _checked_window(self, ck: int, low: int) -> int:
-        return checks.integer("ck", ck, low, self.num_items)
-
-    def _masses(self, ids: np.ndarray) -> np.ndarray:
-        return np.ones(len(ids))
-
-    def _sample(self, batch_size: int, k: int, num_batches: int) -> Any:
-        with self._lock:
-            num_items = len(self._steps.items)
-            if not num_items:
-                what = "complete sequence" if self.sequences else "transition"
+    def _sample(self, batch_size: int, view: Any, k: int, num_batches: int) -> Any:
+        store, recent = self._store, self._recent
+        with self._guard.locked():
+            if not (ck := store.num_items):
+                what = "complete sequence" if self._sequences else "transition"
                 raise ValueError(f"the buffer holds no {what} yet; check can_sample first")
-            ck = self._next_window(num_items, k, num_batches)
-            ids = np.empty(batch_size, np.int64)
-            batch = self._reader(batch_size).read(ids, self._draw(ck, ids), ck)
-            self._last_ids = batch.idxs, ids
+            view = self._view if view is None else self._chosen(view)
+            if recent:
+                ck = recent.next_ck(store, k, num_batches)
+            ids, masses = (sampler := self._sampler).draw(store, ck, batch_size, self._guard.random)
+            weights = None if masses is None else importance_weights(masses, sampler.beta(store))
+            batch = view.read(self._reader, Draw(ids, weights, ck))
+            if type(view) is Transitions:
+                self._last_ids = batch.idxs, ids
             return batch
 
-    def _next_window(self, num_items: int, k: int, num_batches: int) -> int:
-        """The window of the batch that is about to be drawn."""
-        return num_items
+    def _chosen(self, view: Any) -> View[Any]:
+        return self._view if view is None else checks.has_method("view", view, "read")
 
-    def _draw(self, ck: int, ids: np.ndarray) -> np.ndarray | float:
-        """Fill `ids` from the `ck` newest items, and return their importance weights."""
-        self._steps.items.draw(ck, self._random_source, ids)
-        return 1.0
+    def _use(self, **code: Any) -> None:
+        """Take a user's sampler and view. None stands for one that a file could not hold."""
+        if "view" in code:
+            self._view = self._chosen(_NotLoaded() if code["view"] is None else code["view"])
+        if "sampler" in code:
+            if self._follower:
+                raise ValueError("a sampler takes the place of the priorities, so alpha must be 0")
+            self._sampler = Given(_NotLoaded() if code["sampler"] is None else code["sampler"])
+            self._follower = self._sampler.follow
+            if self.num_items:
+                self._follower(self._store, self._store.item_ids())
+        self._code |= code
 
-    def _reader(self, count: int) -> Reader:
-        reader = self._readers.get(count)
-        if reader is None:
-            if self.sequences:
-                reader = SequenceReader(self._steps, self.gamma, count, self.device)
-            else:
-                reader = TransitionReader(self._steps, self.gamma, count, self.device, self.n_step)
-            self._readers = dict([*self._readers.items(), (count, reader)][-_KEPT_READERS:])
-        return reader
-
-    def _prioritize(self, ids: np.ndarray, errors: np.ndarray) -> None:
-        self._steps.cursor.check_given_out(ids)
-        if not (finite := np.isfinite(errors)).all():
-            raise ValueError(
-                f"errors must be finite, but that of id {ids[~finite][0]} is NaN or infinite"
-            )
-
-    def _per_item(self, ids: np.ndarray, errors: np.ndarray) -> np.ndarray:
-        """One error for each item, from errors of any other shape that is allowed."""
-        if errors.shape == (len(ids), 1):
-            return errors.reshape(-1)
-        sequences, steps = self.sequences, self._steps
-        shapes = [(len(ids),), (sequences.length, len(ids)) if sequences else (len(ids), 1)]
-        if sequences is None or errors.shape not in shapes:
-            raise ValueError(
-                f"errors has shape {errors.shape}, expected {shapes[0]} or {shapes[1]}"
-            )
-        mixed, cursor = np.empty(len(ids)), steps.cursor
-        windows.mix_errors(
-            steps.geometry, cursor.start, cursor.end, steps.cells, ids, errors,
-            sequences.priority_eta, mixed,
-        )  # fmt: skip
-        return mixed
+    def _schedules(self) -> dict[str, float]:
+        return {}
 
     def _ids(self, idxs: Any) -> np.ndarray:
-        last_tensor, its_array = self._last_ids
-        if idxs is last_tensor:  # the usual case, spared a conversion
-            return its_array
-        ids = as_ids("idxs", idxs)
-        if ids.ndim != 1:
-            raise ValueError(f"idxs must have one axis, got shape {ids.shape}")
-        return ids
+        last_tensor, its_array = self._last_ids  # the usual case, spared a conversion
+        return its_array if idxs is last_tensor else as_item_ids(idxs)
 
 
-def batches(
-    sample: Callable[[int, int, int], Any],
-    num_mini_batch: int,
-    mini_batch_size: int,
-    num_epochs: int,
-) -> Iterator[Any]:
-    """Check the arguments now, and call `sample(size, k, num_mini_batch)` as each batch is due."""
-    count = checks.integer("num_mini_batch", num_mini_batch, low=0)
-    size = checks.integer("mini_batch_size", mini_batch_size)
-    epochs = checks.integer("num_epochs", num_epochs, low=0)
-    return (sample(size, k, count) for _ in range(epochs) for k in range(count))
+class _NotLoaded(Sampler):
+    """Stands in for a sampler or a view that a saved buffer had."""
+
+    def masses(self, store: Any, ids: Any) -> Any:
+        raise ValueError("this buffer was saved with a sampler: load it with sampler=...")
+
+    def read(self, reader: Any, draw: Any) -> Any:
+        raise ValueError("this buffer was saved with a view: load it with view=...")
 
 
 @dataclass(frozen=True)

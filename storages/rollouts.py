@@ -1,19 +1,22 @@
 """On-policy rollouts, with generalized advantage estimation (Schulman et al., 2016)."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
 
-from storages import checks, windows
+from storages import checks
 from storages.batch import RolloutBatch
-from storages.checkpoint import Archive
-from storages.fields import as_array
-from storages.readers import RolloutReader, TransitionReader
-from storages.staging import copy_signal
-from storages.steps import StepBuffer
-from storages.timeline import ENDED, STEP, STOPS_BOOTSTRAP
+from storages.files.archive import Archive
+from storages.native.compiling import kernel
+from storages.signatures import with_options_of
+from storages.steps import StepBuffer, StoreOptions
+from storages.store.index import ENDED, STEP, STOPS_BOOTSTRAP
+from storages.store.intake import copy_signal
+from storages.views.planning import new_columns, plan_rows
+from storages.views.reader import Draw, Gather, Reader
+from storages.views.transitions import Transitions
 
 _VALUE, _LOG_PROB, _ADVANTAGE, _RETURN = range(4)
 
@@ -23,16 +26,21 @@ class RolloutBuffer(StepBuffer):
 
     Args:
         gae_lambda: From 0, for one-step errors, to 1, for whole returns.
-        options: Those of `ReplayBuffer`, but for `n_step` and `sequences`.
+
+    `ReplayBuffer` describes the others. `n_step` and `sequences` keep their defaults.
     """
 
+    _estimates: np.ndarray
+    _has_advantages: bool
+
+    @with_options_of(StepBuffer.__init__)
     def __init__(
         self,
         capacity: int | None = None,
         envs: Any = None,
         *,
         gae_lambda: float = 0.95,
-        **options: Any,
+        **options: Unpack[StoreOptions],
     ) -> None:
         super().__init__(capacity, envs, **options)
         if self.n_step != 1 or self.sequences:
@@ -41,14 +49,7 @@ class RolloutBuffer(StepBuffer):
             )
         self._settings["gae_lambda"] = checks.number("gae_lambda", gae_lambda, 0, 1)
         self._estimates = np.zeros((self.size, self.num_proc, 4), np.float32)
-        self._values = self._per_env(self._estimates[..., _VALUE])
-        self._log_probs = self._per_env(self._estimates[..., _LOG_PROB])
-        self._added_before, self._has_advantages = 0, False
-        self._readers: dict[int, RolloutReader] = {}
-
-    def __len__(self) -> int:
-        """The number of transitions in this rollout."""
-        return self._steps.num_added - self._added_before
+        self._has_advantages = False
 
     @property
     def gae_lambda(self) -> float:
@@ -62,20 +63,13 @@ class RolloutBuffer(StepBuffer):
 
     def add(self, *step: Any, value: Any, log_prob: Any, **options: Any) -> None:  # type: ignore[override]
         """As `ReplayBuffer.add`, with the value of `obs` and the action's log probability."""
-        with self._lock:
-            self._stage_estimates(None, value, log_prob)
-            super().add(*step, **options)
-            self._has_advantages = False
+        options["state"] = value, log_prob  # a rollout has no other state
+        super().add(*step, **options)
 
     def extend(self, *steps: Any, value: Any, log_prob: Any, **options: Any) -> None:  # type: ignore[override]
         """As `add`, with a leading time axis."""
-        with self._lock:
-            self._stage_estimates(len(as_array("value", value)), value, log_prob)
-            reward = options["reward"] if "reward" in options else steps[3]
-            if len(reward) != len(value):
-                raise ValueError(f"value has {len(value)} rows, but reward has {len(reward)}")
-            super().extend(*steps, **options)
-            self._has_advantages = False
+        options["state"] = value, log_prob
+        super().extend(*steps, **options)
 
     def compute_returns_and_advantage(
         self, last_values: Any, value_fn: Callable[[Any], Any] | None = None
@@ -86,22 +80,22 @@ class RolloutBuffer(StepBuffer):
         Under "next_step" the reset row holds that. Elsewhere `value_fn` gets those observations,
         as one batch of tensors on `device`, and returns their values.
         """
-        with self._lock:
-            ids, estimates = self._steps.cursor.ids(slice(None)), self._estimates[: self.num_rows]
+        store = self._store
+        with self._guard.locked():
+            store.settle_doubts(None)
+            ids, estimates = self._ids_of_rows(slice(None)), self._estimates[: self.num_rows]
             if not ids.size:
                 raise ValueError("the rollout is empty")
-            cells = self._steps.cells.take(ids % self._steps.cursor.slots)
-            next_values = np.roll(estimates[..., _VALUE], -1, 0)
+            cells, values = store.index.cells.take(ids % store.slots), estimates[..., _VALUE].copy()
+            next_values = np.roll(values, -1, 0)
             copy_signal("last_values", self._per_env(next_values[-1]), last_values)
-            unknown = self._lacks_next_value(cells)
-            if unknown.any():
+            if (unknown := self._lacks_next_value(cells)).any():
                 next_values[unknown] = self._final_values(ids[unknown], value_fn)
             next_values[cells["flags"] & (STEP | STOPS_BOOTSTRAP) != STEP] = 0
-            if not np.isfinite(next_values + estimates[..., _VALUE]).all():
+            if not np.isfinite(next_values + values).all():
                 raise ValueError("a value, or one of last_values, is NaN or infinite")
-            advantages = np.empty(ids.shape, np.float32)
-            values = estimates[..., _VALUE].copy()
-            windows.advantages(cells, values, next_values, self.gamma, self.gae_lambda, advantages)
+            advantages = cells["reward"] + self.gamma * next_values - values
+            _accumulate(cells, self.gamma * self.gae_lambda, advantages)
             estimates[..., _ADVANTAGE], estimates[..., _RETURN] = advantages, advantages + values
             self._has_advantages = True
 
@@ -109,53 +103,60 @@ class RolloutBuffer(StepBuffer):
         """Yield each transition once an epoch, shuffled. An epoch's last batch may be smaller."""
         size = checks.integer("mini_batch_size", mini_batch_size)
         epochs = checks.integer("num_epochs", num_epochs, low=0)
-        with self._lock:
+        with self._guard.locked():
             if not self._has_advantages:
                 raise ValueError("call compute_returns_and_advantage after the last add")
-            return self._batches(self._steps.items.ids(), size, epochs, self._steps.cursor.end)
+            ids, span = self._store.item_ids(), self._store.span
+        parts = (part for _ in range(epochs) for part in self._shuffled(ids, size))
+        return (self._batch(part, span) for part in parts)
 
     def reset(self) -> None:
         """Start a new rollout. An env that is about to reset still gets its reset row skipped."""
-        with self._lock:
-            steps = self._steps
-            steps.cursor.start = steps.cursor.end
-            steps.tails["flags"][steps.tails["flags"] & ENDED == 0] = 0
-            self._added_before, self._has_advantages = steps.num_added, False
+        with self._guard.locked():
+            self._has_advantages = False
+            self._store.clear(None)
 
-    def _batches(self, ids: np.ndarray, size: int, epochs: int, end: int) -> Iterator[RolloutBatch]:
-        for _ in range(epochs):
-            with self._lock:
-                shuffled = self._generator.permutation(ids)
-            for start in range(0, len(ids), size):
-                yield self._batch(shuffled[start : start + size], end)
-
-    def _batch(self, ids: np.ndarray, end: int) -> RolloutBatch:
-        with self._lock:
-            cursor = self._steps.cursor
-            if not self._has_advantages or cursor.end != end:
+    def _batch(self, ids: np.ndarray, span: range) -> RolloutBatch:
+        with self._guard.locked():
+            if not self._has_advantages or self._store.span != span:
                 raise ValueError("the rollout changed while its batches were being read")
-            if len(ids) not in self._readers:
-                newest = list(self._readers.items())[-2:]
-                reader = RolloutReader(self._steps, len(ids), self.device)
-                self._readers = dict([*newest, (len(ids), reader)])
-            estimates = self._estimates.reshape(-1, 4).take(ids - cursor.start, axis=0)
-            return self._readers[len(ids)].read_with(ids, estimates)
+            gather, outlet, columns, unused = self._reader.plan(_plan, len(ids))
+            plan_rows(1, self._store.index, ids, 0, columns, gather.refs, unused)
+            block, estimates = (
+                outlet.lend(),
+                self._estimates.reshape(-1, 4).take(ids - span.start, 0),
+            )
+            for target, column in zip(block.arrays, estimates.T):
+                target[...] = column
+            values: Any = *gather.run(), *outlet.deliver(block), torch.from_numpy(ids)
+            return RolloutBatch(*values)
 
     def _per_env(self, array: np.ndarray) -> np.ndarray:
-        return array if self._steps.envs.batched else array[..., 0]
+        return array if self._store.envs.batched else array[..., 0]
 
-    def _stage_estimates(self, num_rows: int | None, value: Any, log_prob: Any) -> None:
-        """Write past the stored rows, where nothing counts until the step is stored too."""
-        row = self._steps.cursor.num_rows
-        if row + (1 if num_rows is None else num_rows) > self.size:
+    def _write_rows(
+        self,
+        count: int | None,
+        values: Any,
+        signals: list[Any],
+        infos: Any,
+        env_ids: Any,
+        valid: Any,
+    ) -> None:
+        """Estimates go past the stored rows, where nothing counts until the step is stored too."""
+        if env_ids is not None:
+            raise ValueError("a rollout holds whole rows, and takes no env_ids")
+        if (row := self.num_rows) + (count or 1) > self.size:
             raise ValueError(f"the rollout is full at {self.size} rows; call reset() first")
-        rows = (row if num_rows is None else slice(row, row + num_rows), ...)
-        copy_signal("value", self._values[rows], value)
-        copy_signal("log_prob", self._log_probs[rows], log_prob)
+        rows = self._estimates[row if count is None else slice(row, row + count)]
+        copy_signal("value", self._per_env(rows[..., _VALUE]), values[3][0])
+        copy_signal("log_prob", self._per_env(rows[..., _LOG_PROB]), values[3][1])
+        super()._write_rows(count, values, signals, infos, env_ids, valid)
+        self._has_advantages = False
 
     def _lacks_next_value(self, cells: np.ndarray) -> np.ndarray:
         """The steps that bootstrap from another observation than the next row's."""
-        tails = self._steps.tails["flags"]
+        tails = self._store.ledger.tails["flags"]
         continues = np.vstack([cells["age"][1:] > 0, tails & (STEP | ENDED) == STEP])
         if self.autoreset == "next_step":
             continues |= np.vstack([cells["flags"][1:] == 0, tails & ENDED != 0])
@@ -167,22 +168,33 @@ class RolloutBuffer(StepBuffer):
                 f"{len(ids)} trajectories were truncated or cut, and no stored value is that of "
                 "their final observation; pass value_fn"
             )
-        reader = TransitionReader(self._steps, self.gamma, len(ids), self.device, n_step=1)
+        final_obs = Transitions().read(self._reader, Draw(ids)).next_obs
         values = np.empty(len(ids), np.float32)
         with torch.no_grad():
-            copy_signal("value_fn's result", values, value_fn(reader.read(ids, 1.0, 0).next_obs))
+            copy_signal("value_fn's result", values, value_fn(final_obs))
         return values
 
-    def _header(self) -> dict[str, Any]:
-        rollout = [self.num_rows, self._added_before, self._has_advantages]
-        return super()._header() | {"rollout": rollout}
-
-    def _arrays(self) -> dict[str, Any]:
-        return super()._arrays() | {"estimates": self._estimates[: self.num_rows]}
+    def _state(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        header, arrays = super()._state()
+        header["has_advantages"] = self._has_advantages
+        return header, arrays | {"estimates": self._estimates[: self.num_rows]}
 
     def _restore(self, archive: Archive) -> None:
         super()._restore(archive)
-        rows, self._added_before, self._has_advantages = archive.header["rollout"]
-        cursor = self._steps.cursor
-        cursor.start = cursor.end - checks.integer("rows", rows, 0, cursor.num_rows) * self.num_proc
-        archive.read_into("estimates", self._estimates[:rows])
+        self._has_advantages = checks.flag("has_advantages", archive.header["has_advantages"])
+        archive.read_into("estimates", self._estimates[: len(self._ids_of_rows(slice(None)))])
+
+
+def _plan(reader: Reader, count: int) -> tuple[Any, ...]:
+    unused = np.empty((1, count), np.float32), np.empty((1, count), np.uint8)
+    outlet = reader.outlet(*[(torch.float32, (count,))] * 4)
+    return Gather(reader, ("obs", "step"), (count,)), outlet, new_columns(count), unused
+
+
+@kernel
+def _accumulate(cells: np.ndarray, decay: float, errors: np.ndarray) -> None:
+    """A[t] = error[t] + decay * A[t + 1], in place, within each trajectory of `[time, envs]`."""
+    for t in range(len(cells) - 2, -1, -1):
+        for env in range(cells.shape[1]):
+            if cells[t + 1, env].age and not cells[t, env].flags & STOPS_BOOTSTRAP:
+                errors[t, env] += decay * errors[t + 1, env]

@@ -1,20 +1,22 @@
 """Saving, loading, pickling and copying, for every class that can describe its state."""
 
+import inspect
 import io
 import os
-import threading
 from collections.abc import Mapping
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import IO, Any, ClassVar
 
-import numpy as np
 import torch
 
-from storages import checkpoint, checks
-from storages.checkpoint import Archive, FilePath
-from storages.lowlevel import random_source
-from storages.memory import HostMemory, MappedMemory
-from storages.tensor_memory import TensorMemory
+from storages import checks
+from storages.files import archive, migrations
+from storages.files.archive import Archive, FilePath
+from storages.memory.host import HostMemory, MappedMemory
+from storages.memory.tensor import TensorMemory
+from storages.sharing import Guard
+from storages.signatures import unseen
 
 
 def choose_memory(storage_device: torch.device, scratch_dir: FilePath | None) -> HostMemory:
@@ -37,25 +39,33 @@ def check_placement(device: Any, storage_device: Any, scratch_dir: Any) -> dict[
     }
 
 
+@unseen
 class Saveable:
-    """Something that can be saved, with a lock, a random generator and a place to live."""
+    """Something that can be saved, with a lock, a random generator and a place to live.
+
+    Each of our classes declares its attributes. Any other is a user's, and is pickled as it is.
+    """
 
     _classes: ClassVar[dict[str, type["Saveable"]]] = {}
-    _saved_as: ClassVar[str]
+    _saved_as: ClassVar[type["Saveable"]]
+
+    _guard: Guard
+    _placement: dict[str, Any]
+    _memory: HostMemory
+    _settings: dict[str, Any]
+    _code: dict[str, Any]  # the arguments that no file can hold: a user's sampler and view
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        ForkingPickler.register(cls, Saveable._reduce_for_a_child)
         if cls.__module__.startswith("storages."):  # a user's subclass is saved as its parent
-            cls._saved_as = cls.__name__
-            cls._classes[cls.__name__] = cls
+            cls._saved_as = cls._classes[cls.__name__] = cls
 
     def __init__(self, seed: Any, device: Any, storage_device: Any, scratch_dir: Any) -> None:
-        self._lock = threading.RLock()
-        seed = None if seed is None else checks.integer("seed", seed, low=0)
-        self._generator = np.random.Generator(np.random.PCG64(seed))
-        self._random_source = random_source(self._generator)
+        self._guard = Guard(None if seed is None else checks.integer("seed", seed, low=0))
         self._placement = check_placement(device, storage_device, scratch_dir)
         self._memory = choose_memory(self._placement["storage_device"], scratch_dir)
-        self._settings: dict[str, Any] = {}
+        self._settings, self._code = {}, {}
 
     @property
     def device(self) -> torch.device:
@@ -64,37 +74,50 @@ class Saveable:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The constructor's arguments as plain values, apart from the seed and the placement."""
+        """The constructor's arguments as plain values, apart from seed, placement and code."""
         return dict(self._settings)
 
     def save(self, path: FilePath) -> None:
         """Replace the file at `path` atomically. Other threads wait until it is written."""
-        with self._lock, checkpoint.replacing(path) as file:
+        with self._guard.locked(), archive.replacing(path) as file:
             self._write(file)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        with self._lock, io.BytesIO() as file:
+        with self._guard.locked(), io.BytesIO() as file:
             self._write(file)
-            public = {name: value for name, value in vars(self).items() if name[0] != "_"}
-            return _unpickle, (type(self), file.getvalue(), self._placement), public
+            arguments = type(self), file.getvalue(), self._placement, self._code
+        return _unpickle, arguments, self.__getstate__()
+
+    def __getstate__(self) -> Any:
+        ours = {name for cls in self._saved_as.__mro__ for name in inspect.get_annotations(cls)}
+        theirs = {name: value for name, value in vars(self).items() if name not in ours}
+        state = super().__getstate__()
+        return (theirs, state[1]) if isinstance(state, tuple) else theirs  # with any slots
+
+    def _reduce_for_a_child(self) -> tuple[Any, ...]:
+        """Workers that multiprocessing starts must not repeat each other's draws."""
+        self._guard.num_children += 1
+        function, arguments, *rest = self.__reduce__()
+        return _branched, (self._guard.num_children, function, *arguments), *rest
 
     def _write(self, file: IO[bytes]) -> None:
-        header = {"class": self._saved_as, "settings": self._settings, **self._header()}
-        checkpoint.write(file, header, self._arrays())
+        header = {"class": self._saved_as.__name__, "settings": self._settings}
+        header |= {"generator": self._guard.random.bit_generator.state, "code": list(self._code)}
+        header_of_state, arrays = self._state()
+        archive.write(file, header | header_of_state, arrays)
+        self._memory.after_reading()
+
+    def _state(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The plain values and the arrays that `_restore` reads."""
+        raise NotImplementedError
+
+    def _restore(self, saved: Archive) -> None:
+        raise NotImplementedError
 
     @classmethod
     def _arguments(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
         """The constructor's arguments for saved settings."""
         return dict(settings)
-
-    def _header(self) -> dict[str, Any]:
-        return {"generator": self._generator.bit_generator.state}
-
-    def _arrays(self) -> dict[str, Any]:
-        return {}
-
-    def _restore(self, archive: Archive) -> None:
-        self._generator.bit_generator.state = archive.header["generator"]
 
 
 def load(
@@ -102,35 +125,50 @@ def load(
     device: str | torch.device = "cpu",
     storage_device: str | torch.device = "cpu",
     scratch_dir: FilePath | None = None,
+    *,
+    sampler: Any = None,
+    view: Any = None,
 ) -> Any:
     """Return the buffer that was saved at `path`. It goes on exactly as the original would have.
 
     Raises `CheckpointError` for a damaged, foreign or newer file, and `MemoryError` for a buffer
-    that does not fit. Loading runs no code from the file.
+    that does not fit. A file holds no code, so a `sampler` or `view` must be given again.
     """
     placement = check_placement(device, storage_device, scratch_dir)
     choose_memory(placement["storage_device"], scratch_dir)  # so that the file is not blamed
     with Path(path).expanduser().open("rb") as file:
-        return _read(file, path, placement)
+        return _read(file, path, placement, {"sampler": sampler, "view": view})
 
 
-def _unpickle(cls: type[Saveable], data: bytes, placement: Mapping[str, Any]) -> Saveable:
-    return _read(io.BytesIO(data), "the pickle", check_placement(**placement), cls)
+def _unpickle(
+    cls: type[Saveable], data: bytes, placement: Mapping[str, Any], code: Any = None
+) -> Saveable:
+    return _read(io.BytesIO(data), "the pickle", check_placement(**placement), code or {}, cls)
+
+
+def _branched(child: int, build: Any, *arguments: Any) -> Saveable:
+    buffer = build(*arguments)
+    buffer._guard.branch(child)
+    return buffer
 
 
 def _read(
-    file: IO[bytes], name: FilePath, placement: Mapping[str, Any], cls: type[Saveable] | None = None
-) -> Saveable:
-    with checkpoint.reading(file, name) as archive:
-        return rebuild(archive, placement, cls)
-
-
-def rebuild(
-    archive: Archive, placement: Mapping[str, Any], cls: type[Saveable] | None = None
+    file: IO[bytes], name: FilePath, placement: Mapping[str, Any], code: Any, cls: Any = None
 ) -> Any:
-    """The object in an open file, as an instance of `cls` if that is given."""
-    saved = Saveable._classes[archive.header["class"]]
-    buffer = object.__new__(cls or saved)
-    saved.__init__(buffer, **saved._arguments(archive.header["settings"]), **placement)
-    buffer._restore(archive)
+    with archive.reading(file, name) as saved:
+        migrations.upgrade(saved)
+        header, kind = saved.header, Saveable._classes[saved.header["class"]]
+        buffer = object.__new__(cls or kind)
+        kind.__init__(buffer, **kind._arguments(header["settings"]), **placement)
+        if buffer._settings.keys() != header["settings"].keys():
+            raise ValueError("its settings are not those of its class")
+        if not header["generator"]["state"]["inc"] % 2:
+            raise ValueError("its generator is in a state that no seed leads to")
+        buffer._guard.random.bit_generator.state = header["generator"]
+        buffer._restore(saved)
+        missing = {checks.choice("code", n, ("sampler", "view")): None for n in header["code"]}
+    if code := missing | {name: given for name, given in code.items() if given is not None}:
+        if not hasattr(buffer, "_use"):
+            raise ValueError(f"{name} holds a {kind.__name__}, which takes no sampler and no view")
+        buffer._use(**code)
     return buffer

@@ -3,10 +3,16 @@
 from dataclasses import dataclass
 
 from storages import checks
+from storages.batch import SequenceBatch
+from storages.store.ledger import Spacing
+from storages.views.reader import Draw, Reader, View
+from storages.views.sequences import read_sequences
+
+_MAX_ROWS = 65_535
 
 
 @dataclass(frozen=True)
-class Sequences:
+class Sequences(View[SequenceBatch]):
     """Makes a buffer's item a sequence of steps from one episode.
 
     Attributes:
@@ -36,3 +42,20 @@ class Sequences:
     def stride(self) -> int:
         """The steps from the start of one sequence to the start of the next."""
         return self.length - self.overlap
+
+    def spacing(self, size: int, n_step: int) -> Spacing:
+        """Which steps of a ring of `size` rows start a sequence."""
+        rows = self.burn_in + self.length + n_step
+        if size < checks.integer("burn_in + length + n_step", rows, high=_MAX_ROWS):
+            raise ValueError(
+                f"the ring is too short: a sequence spans burn_in + length + n_step = {rows} rows, "
+                f"but size is {size} (capacity / num_proc)"
+            )
+        return Spacing(self.burn_in, self.stride, self.length + n_step)
+
+    def read(self, reader: Reader, draw: Draw) -> SequenceBatch:
+        if reader.store.ledger.spacing != (self.burn_in, self.stride, self.length + reader.n_step):
+            raise ValueError(
+                "Sequences decides what is stored: give it to the buffer as sequences="
+            )
+        return read_sequences(reader, draw, self.burn_in, self.length)

@@ -1,56 +1,60 @@
 """The writing half of a buffer, which replay and rollout buffers share."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypedDict
 
 import numpy as np
+import optree
 import torch
-from torch.utils import _pytree as pytree
 
-from storages import checks, timeline
-from storages.checkpoint import Archive, FilePath
-from storages.copies import NOWHERE
-from storages.envs import EnvShape, describe
-from storages.fields import Field, as_array, as_ids, declare
-from storages.frames import stack_depths
-from storages.readers import TransitionReader
-from storages.ring import last_occurrences
+from storages import checks
+from storages.fields import Field, as_array, as_ids, declare, row_numbers
+from storages.files.archive import Archive, FilePath
 from storages.saving import Saveable
-from storages.schema import NO_STATE, named_leaves, qualify
 from storages.sequences import Sequences
-from storages.trajectories import Listener, Trajectories
+from storages.signatures import unseen
+from storages.store import boundaries, index, saved
+from storages.store.envs import EnvShape, describe
+from storages.store.ledger import Spacing
+from storages.store.payload import stack_depths
+from storages.store.schema import NO_STATE, named_leaves, qualify
+from storages.store.store import Follower, Location, Store
+from storages.views.reader import Draw, Reader
+from storages.views.transitions import Transitions
 
 _COLUMN_FLAGS = {
-    "valid": timeline.STEP,
-    "terminated": timeline.TERMINATED,
-    "truncated": timeline.TRUNCATED,
-    "terminal": timeline.TERMINAL,
+    "terminated": index.TERMINATED,
+    "truncated": index.TRUNCATED,
+    "terminal": index.TERMINAL,
 }
 
 
-class StepBuffer(Saveable):
-    """A `[time, num_proc]` ring of env steps. Every call is safe from several threads.
+class StoreOptions(TypedDict, total=False):
+    """The keyword arguments that every buffer of steps has."""
 
-    Args:
-        capacity: How many transitions to keep. Give this or `size`.
-        envs: The gymnasium `VectorEnv` or `Env` that the steps come from.
-        size: How many time rows to keep.
-        num_proc: The number of envs. Required without `envs`.
-        autoreset: "next_step", "same_step" or "disabled". Required without `envs`.
-        n_step: How many rewards a return sums before it bootstraps.
-        gamma: The discount.
-        sequences: Makes the items sequences instead of transitions.
-        frame_stack: How many frames the first axis of an observation holds, or a dict of that
-            by leaf. Each frame is then stored once.
-        fields: `{name: (dtype, shape, default)}` for a leaf such as "obs.image", or an extra.
-        on_gap: "raise" or "cut", where `obs` is not the previous `next_obs` inside an episode.
-        missing_final_obs: "raise" or "drop", for a "same_step" truncation with no `final_obs`.
-        device: Where batches arrive.
-        storage_device: Where the data lives.
-        scratch_dir: A folder whose disk holds the data, in place of RAM.
-        seed: Seeds this buffer's own random generator.
-    """
+    size: int | None
+    num_proc: int | None
+    autoreset: Any
+    n_step: int
+    gamma: float
+    frame_stack: int | Mapping[str, int]
+    fields: Mapping[str, Any] | None
+    on_gap: str
+    missing_final_obs: str
+    device: str | torch.device
+    storage_device: str | torch.device
+    scratch_dir: FilePath | None
+    seed: int | None
+
+
+@unseen
+class StepBuffer(Saveable):
+    """A `[time, num_proc]` ring of env steps. `ReplayBuffer` describes the arguments."""
+
+    _store: Store
+    _reader: Reader
+    _sequences: Any
+    _follower: Follower | None = None
 
     def __init__(
         self,
@@ -62,7 +66,7 @@ class StepBuffer(Saveable):
         autoreset: Any = None,
         n_step: int = 1,
         gamma: float = 0.99,
-        sequences: Sequences | None = None,
+        sequences: Any = None,
         frame_stack: int | Mapping[str, int] = 1,
         fields: Mapping[str, Any] | None = None,
         on_gap: str = "raise",
@@ -78,16 +82,16 @@ class StepBuffer(Saveable):
             raise ValueError("give either capacity, in transitions, or size, in time rows")
         if size is None:
             size = -(-checks.integer("capacity", capacity) // shape.num_proc)
-        size = checks.integer("size", size)
+        size, gamma = checks.integer("size", size), checks.number("gamma", gamma, 0, 1)
         n_step = checks.integer("n_step", n_step, high=2**31)
-        _check_sequences(sequences, size, n_step)
-        self._sequences = sequences
+        if not isinstance(sequences, Sequences | None):
+            raise ValueError(f"sequences must be a Sequences(length, ...), got {sequences!r}")
         depths, declared = stack_depths(frame_stack), qualify(declare(fields))
         self._settings = shape._asdict() | {
             "size": size,
             "n_step": n_step,
-            "gamma": checks.number("gamma", gamma, 0, 1),
-            "sequences": sequences and dataclasses.asdict(sequences),
+            "gamma": gamma,
+            "sequences": sequences and dict(vars(sequences)),
             "frame_stack": depths,
             "fields": {name: declaration.to_json() for name, declaration in declared.items()},
             "on_gap": checks.choice("on_gap", on_gap, ("raise", "cut")),
@@ -96,17 +100,18 @@ class StepBuffer(Saveable):
             ),
         }
         rules = (
-            timeline.SKIP_RESET_ROWS * (shape.autoreset == "next_step")
-            | timeline.CUT_AT_GAPS * (on_gap == "cut")
-            | timeline.DROP_WITHOUT_FINAL_OBS * (missing_final_obs == "drop")
+            boundaries.SKIP_RESET_ROWS * (shape.autoreset == "next_step")
+            | boundaries.CUT_AT_GAPS * (on_gap == "cut")
+            | boundaries.DROP_WITHOUT_FINAL_OBS * (missing_final_obs == "drop")
         )
-        self._steps = Trajectories(
-            size, shape, rules, n_step, sequences, depths, declared, self._memory
-        )
+        self._sequences = sequences
+        spacing = sequences.spacing(size, n_step) if sequences else Spacing()
+        self._store = Store(size, shape, rules, spacing, depths, declared, self._memory)
+        self._reader = Reader(self._store, n_step, gamma, self.device, self._guard.random)
 
     def __len__(self) -> int:
         """The number of stored transitions."""
-        return self._steps.num_steps
+        return self._store.num_steps
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {len(self):,} of {self.capacity:,} transitions>"
@@ -114,38 +119,42 @@ class StepBuffer(Saveable):
     @property
     def size(self) -> int:
         """How many time rows are kept."""
-        return self._steps.cursor.size
+        return self._settings["size"]
 
     @property
     def num_proc(self) -> int:
         """The number of envs."""
-        return self._steps.envs.num_proc
+        return self._store.envs.num_proc
 
     @property
     def capacity(self) -> int:
         """`size * num_proc`."""
-        return self._steps.cursor.capacity
+        return self._store.capacity
 
     @property
     def num_rows(self) -> int:
-        """How many time rows are stored."""
-        with self._lock:
-            return self._steps.cursor.num_rows
+        """How many time rows are stored, or with envs out of step how many they would fill."""
+        return -(-len(self._store.span) // self.num_proc)
+
+    @property
+    def id_range(self) -> range:
+        """The ids among which the stored steps lie. Its stop is the next id to be given out."""
+        return self._store.span
 
     @property
     def autoreset(self) -> str:
         """When the envs reset: at the "next_step", in the "same_step", or "disabled" for never."""
-        return self._steps.envs.autoreset
+        return self._store.envs.autoreset
 
     @property
     def gamma(self) -> float:
         """The discount."""
-        return self._settings["gamma"]
+        return self._reader.gamma
 
     @property
     def n_step(self) -> int:
         """How many rewards a return sums at most."""
-        return self._settings["n_step"]
+        return self._reader.n_step
 
     @property
     def sequences(self) -> Sequences | None:
@@ -153,10 +162,23 @@ class StepBuffer(Saveable):
         return self._sequences
 
     @property
+    def device(self) -> torch.device:
+        """Where batches arrive. It can be set."""
+        return self._placement["device"]
+
+    @device.setter
+    def device(self, device: str | torch.device) -> None:
+        if device != self.device:
+            with self._guard.locked():
+                self._placement["device"] = found = checks.device("device", device)
+                self._reader = Reader(
+                    self._store, self.n_step, self.gamma, found, self._guard.random
+                )
+
+    @property
     def nbytes(self) -> int:
-        """The bytes allocated for data and index."""
-        steps = self._steps
-        return steps.index_nbytes + (steps.payload.nbytes if steps.payload else 0)
+        """The bytes allocated for data, index and later batches."""
+        return self._store.nbytes + self._memory.kept_nbytes
 
     def add(
         self,
@@ -171,15 +193,19 @@ class StepBuffer(Saveable):
         terminal: Any = None,
         state: Any = None,
         extras: dict[str, Any] | None = None,
+        env_ids: Any = None,
     ) -> None:
         """Copy in one time row, in O(num_proc log N). A call that raises stores nothing.
 
         `add(obs, action, *envs.step(action))` fits. `terminal` marks steps that stop
         bootstrapping although the episode goes on. `state` is the recurrent state before the
         step, which only a buffer of sequences keeps. `extras` holds further values of the step.
+        With `env_ids`, the inputs' env axis runs over those envs, and the others wait.
         """
-        signals = [reward, terminated, truncated]
-        self._write_rows(None, obs, action, next_obs, signals, (info,), terminal, state, extras)
+        signals = [reward, terminated, truncated, terminal]
+        values = obs, action, extras, state, next_obs
+        with self._guard.locked():
+            self._write_rows(None, values, signals, (info,), env_ids, None)
 
     def extend(
         self,
@@ -195,57 +221,55 @@ class StepBuffer(Saveable):
         state: Any = None,
         extras: dict[str, Any] | None = None,
         valid: Any = None,
+        env_ids: Any = None,
     ) -> None:
         """Like a loop of `add` over a leading time axis, but all rows are stored or none.
 
         To check them first, it holds a copy of its inputs while it runs. `valid`, a
-        `[time, num_proc]` mask such as `take` gives, is for recorded steps: it says which cells
+        `[time, envs]` mask such as `take` gives, is for recorded steps: it says which cells
         are transitions, `next_obs` is taken as it is, and the autoreset mode does not apply.
         """
-        reward = as_array("reward", reward)
-        if not reward.ndim:
+        if not (reward := as_array("reward", reward)).ndim:
             raise ValueError("reward has no time axis; use add for one row")
-        num_rows = len(reward)
+        count, signals = len(reward), [reward, terminated, truncated, terminal]
         if info is None:
-            info = [None] * num_rows
-        elif isinstance(info, Mapping) or len(info) != num_rows:
-            raise ValueError(f"info must be a list with a dict for each of the {num_rows} rows")
+            info = [None] * count
+        elif isinstance(info, Mapping) or len(info) != count:
+            raise ValueError(f"info must be a list with a dict for each of the {count} rows")
         if valid is not None:
-            valid = Field("valid", torch.bool).cast(valid, (num_rows, self.num_proc))
-        signals = [reward, terminated, truncated]
-        if num_rows:
-            self._write_rows(
-                num_rows, obs, action, next_obs, signals, info, terminal, state, extras, valid
-            )
+            width = len(self._store.envs.subset(env_ids))
+            valid = Field("valid", torch.bool).cast(valid, (count, width))
+        if count:
+            values = obs, action, extras, state, next_obs
+            with self._guard.locked():
+                self._write_rows(count, values, signals, info, env_ids, valid)
         elif any(len(leaf) for leaf in named_leaves("obs", obs).values()):
             raise ValueError("reward has no rows, but obs has")
 
-    def cut(self) -> None:
-        """End every env's trajectory as a truncation would. Call it after `envs.reset()`."""
-        with self._lock:
-            self._steps.cut(self._listener())
+    def cut(self, env_ids: Any = None) -> None:
+        """End these envs' trajectories, or all, as a truncation would. Call it after a reset."""
+        with self._guard.locked():
+            self._store.cut(env_ids, self._follower)
 
     def set_values(self, name: str, idxs: Any, values: Any) -> None:
         """Rewrite an extra of the steps `idxs`. Dead ids are ignored; the last duplicate wins."""
-        ids = as_ids("idxs", idxs).reshape(-1)
-        with self._lock:
-            steps, payload = self._steps, self._steps.payload
-            extras = (
-                {field.name: field for field in payload.schema.extras.fields} if payload else {}
-            )
-            field = extras.get(f"extras.{name}") or extras.get(name)
-            if payload is None or field is None:
-                raise ValueError(f"{name!r} is not among the stored extras, {list(extras)}")
-            steps.cursor.check_given_out(ids)
-            chosen = steps.holds_step(ids) & last_occurrences(ids)
-            slots = np.where(chosen, ids % steps.cursor.slots, NOWHERE)
-            payload.rewrite(field, slots, values)
+        with self._guard.locked():
+            self._store.rewrite(name, as_ids("idxs", idxs).reshape(-1), values)
 
     def rewards(self, idxs: Any) -> np.ndarray:
         """The one-step reward of each id, in any shape, or 0 for an id that is no stored step."""
-        ids, steps = as_ids("idxs", idxs), self._steps
-        with self._lock:
-            return steps.cells["reward"][ids % steps.cursor.slots] * steps.holds_step(ids)
+        with self._guard.locked():
+            return self._store.rewards(as_ids("idxs", idxs))
+
+    def locate(self, idxs: Any) -> Location:
+        """Where ids of any shape lie in their trajectories, as tensors on the CPU."""
+        with self._guard.locked():
+            return Location(*map(torch.as_tensor, self._store.locate(as_ids("idxs", idxs))))
+
+    def shift(self, idxs: Any, offsets: Any) -> torch.Tensor:
+        """The ids that many steps later or earlier, clamped to the stored trajectory."""
+        with self._guard.locked():
+            return torch.from_numpy(self._store.shift(as_ids("idxs", idxs), offsets))
 
     def take(self, indices: Any = slice(None)) -> dict[str, Any]:
         """Stored rows as `[time, num_proc, ...]` columns. Row 0 is the oldest, and -1 the newest.
@@ -253,74 +277,75 @@ class StepBuffer(Saveable):
         Besides what `add` took, "idxs" holds the ids, "valid" is false where a cell is no
         transition, and "first" is true where a trajectory starts.
         """
-        with self._lock:
-            ids = self._steps.cursor.ids(indices)
-            reader = TransitionReader(self._steps, self.gamma, ids.size, self.device, n_step=1)
-            batch = reader.read(ids.flatten(), 1.0, 0)
-            cells = self._steps.cells[ids.ravel() % self._steps.cursor.slots]
-        flags = {name: cells["flags"] & flag != 0 for name, flag in _COLUMN_FLAGS.items()}
-        flags["first"] = flags["valid"] & (cells["age"] == 0)
-        names = "obs", "action", "next_obs", "reward", "extras", "idxs"
-        columns = {name: getattr(batch, name) for name in names}
-        columns |= {name: torch.from_numpy(flag).to(self.device) for name, flag in flags.items()}
-        return pytree.tree_map(lambda leaf: leaf.reshape(ids.shape + leaf.shape[1:]), columns)
+        with self._guard.locked():
+            return self._columns(self._ids_of_rows(indices))
 
     def previous(self, n: int) -> dict[str, Any]:
         """The newest `n` rows, as `take` gives them."""
-        with self._lock:
-            return self.take(slice(self.num_rows - checks.integer("n", n, 0, self.num_rows), None))
+        return self.take(np.arange(-checks.integer("n", n, 0, self.num_rows), 0))
+
+    def take_ids(self, idxs: Any) -> dict[str, Any]:
+        """The columns of `take` for ids of any shape. An id that is no stored step is not valid."""
+        with self._guard.locked():
+            return self._columns(as_ids("idxs", idxs))
+
+    def _columns(self, ids: np.ndarray) -> dict[str, Any]:
+        batch = Transitions(1).read(self._reader, Draw(ids.copy()))
+        cells = self._store.index.cells[ids.ravel() % self._store.slots]
+        flags = {name: cells["flags"] & flag != 0 for name, flag in _COLUMN_FLAGS.items()}
+        flags |= {"first": cells["age"] == 0, "valid": self._store.locate(ids.ravel()).env >= 0}
+        names = "obs", "action", "next_obs", "reward", "extras", "idxs"
+        columns: Any = {name: getattr(batch, name) for name in names}
+        for name, flag in flags.items():
+            columns[name] = torch.from_numpy(flag & flags["valid"]).to(self.device)
+        shaped: Any = optree.tree_map(
+            lambda leaf: leaf.reshape(ids.shape + leaf.shape[1:]), columns
+        )
+        return shaped
+
+    def _ids_of_rows(self, indices: Any) -> np.ndarray:
+        if not self._store.is_in_step:
+            raise ValueError(
+                "this buffer has no time rows, since env_ids has put its envs out of step; "
+                "read it with take_ids"
+            )
+        rows = row_numbers(indices, self.num_rows)[..., None]
+        return self._store.span.start + rows * self.num_proc + np.arange(self.num_proc)
+
+    def _shuffled(self, ids: np.ndarray, batch_size: int) -> Iterator[np.ndarray]:
+        with self._guard.locked():
+            ids = self._guard.random.permutation(ids)
+        return (ids[start : start + batch_size] for start in range(0, len(ids), batch_size))
 
     def _write_rows(
         self,
-        num_rows: int | None,
-        obs: Any,
-        action: Any,
-        next_obs: Any,
+        count: int | None,
+        values: Any,
         signals: list[Any],
-        infos: Sequence[Any],
-        terminal: Any,
-        state: Any,
-        extras: Any,
-        valid: np.ndarray | None = None,
+        infos: Any,
+        env_ids: Any,
+        valid: Any,
     ) -> None:
-        if terminal is not None:
-            signals.append(terminal)
+        """Pass the arguments of `Store.write` on, with what was left out filled in."""
+        obs, action, extras, state, next_obs = values
+        if signals[-1] is None:
+            del signals[-1]
         if state is None or self._sequences is None:
             state = NO_STATE
         values = obs, action, {} if extras is None else extras, state, next_obs
-        with self._lock:
-            self._steps.write(num_rows, values, signals, infos, self._listener(), valid)
-
-    def _listener(self) -> Listener | None:
-        """Who must hear of items that come and go."""
-        return None
+        self._store.write(self._follower, count, values, signals, infos, env_ids, valid)
 
     @classmethod
     def _arguments(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
         arguments = dict(settings)
         arguments["envs"] = EnvShape(*(arguments.pop(name) for name in EnvShape._fields))
-        if arguments["sequences"]:
-            arguments["sequences"] = Sequences(**arguments["sequences"])
-        return arguments
+        checks.flag("batched", settings["batched"])
+        sequences = settings["sequences"]
+        return arguments | {"sequences": None if sequences is None else Sequences(**sequences)}
 
-    def _header(self) -> dict[str, Any]:
-        return super()._header() | {"steps": self._steps.header()}
-
-    def _arrays(self) -> dict[str, Any]:
-        return self._steps.arrays()
+    def _state(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        header, arrays = saved.state(self._store)
+        return {"steps": header}, arrays
 
     def _restore(self, archive: Archive) -> None:
-        super()._restore(archive)
-        self._steps.restore(archive.header["steps"], archive)
-
-
-def _check_sequences(sequences: Any, size: int, n_step: int) -> None:
-    if not isinstance(sequences, Sequences | None):
-        raise ValueError(f"sequences must be a Sequences(length, ...), got {sequences!r}")
-    rows = sequences.burn_in + sequences.length + n_step if sequences else 0
-    checks.integer("burn_in + length + n_step", rows, 0, timeline.MAX_AGE)
-    if size < rows:
-        raise ValueError(
-            f"the ring is too short: a sequence spans burn_in + length + n_step = {rows} rows, "
-            f"but size is {size} (capacity / num_proc)"
-        )
+        saved.restore(self._store, archive.header["steps"], archive)

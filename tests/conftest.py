@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from storages import saving
-from storages.tensor_memory import TensorMemory
+from storages.memory.tensor import TensorMemory
 from tests.helpers import needs_cuda
 
 

@@ -36,41 +36,47 @@ def check_batch(batch, twin):
 def check_state(buffer, twin, rng):
     items = twin.items
     assert (len(buffer), buffer.num_items) == (len(twin.places), len(items))
-    everything = range(twin.rows * twin.num_proc)
+    everything = range(twin.end)
     expected = [twin.priorities.get(id, 0) if buffer.alpha else id in items for id in everything]
     np.testing.assert_allclose(buffer.priorities(list(everything)), expected)
+    ids, offsets = rng.integers(twin.oldest - 2, twin.end + 2, 6), rng.integers(-9, 9, 6)
+    assert list(zip(*(x.tolist() for x in buffer.locate(ids)))) == list(map(twin.locate, ids))
+    assert buffer.shift(ids, offsets).tolist() == list(map(twin.shift, ids, offsets))
     if items:
         check_batch(buffer.get(rng.choice(items, 3)), twin)
         for batch in buffer.generate_batches(3, 4):
             assert set(batch.idxs.tolist()) <= set(items[-batch.ck :])
 
 
-def play(seed, size, num_proc, n_step, sequences, calls, **placement):
+def play(seed, size, num_proc, n_step, sequences, calls, out_of_step=False, **placement):
     rng = np.random.default_rng(seed)
     autoreset = str(rng.choice(["next_step", "same_step", "disabled"]))
     frames, gap_rate = int(rng.choice([1, 2, 4])), rng.choice([0, 0.1])
     world = World(rng, num_proc, autoreset, frames, rng.choice([0.03, 0.2, 0.9]), gap_rate, 0.3)
-    twin = Twin(size, num_proc, n_step, 0.5, sequences)
+    twin = Twin(size, num_proc, n_step, 0.5, sequences, frames)
     buffer = EREBuffer(
         size=size, num_proc=num_proc, autoreset=autoreset, n_step=n_step, gamma=0.5,
         sequences=sequences, frame_stack={"pixels": frames}, on_gap="cut" if gap_rate else "raise",
         missing_final_obs="drop", alpha=rng.choice([0, 0.7, 0.7]), cmin=1, seed=seed, **placement,
     )  # fmt: skip
-    for call in rng.choice(
-        ["add", "extend", "cut", "update", "copy"], calls, p=[0.6, 0.12, 0.05, 0.2, 0.03]
-    ):
+    speeds = rng.choice([0.02, 0.5, 0.9], num_proc)  # the slowest wait for more than a lap
+    names = ["add", "extend", "recorded", "cut", "update", "copy"]
+    for number, call in enumerate(rng.choice(names, calls, p=[0.56, 0.1, 0.04, 0.05, 0.2, 0.05])):
+        envs = None
+        if out_of_step and number >= seed % 3 * 5 and rng.random() < 0.95:
+            envs = rng.permutation(np.flatnonzero(rng.random(num_proc) < speeds)).tolist() or [0]
         if call == "add":
-            world.feed(buffer, twin)
-        elif call == "extend":
-            world.feed(buffer, twin, rows=rng.integers(1, 2 * size + 3))
+            world.feed(buffer, twin, envs=envs)
+        elif call in ("extend", "recorded"):
+            world.feed(buffer, twin, rng.integers(1, 2 * size + 3), envs, call == "recorded")
         elif call == "cut":
-            world.reset()
-            buffer.cut()
-            twin.cut()
+            world.reset(envs)
+            buffer.cut(envs)
+            twin.cut(envs)
         elif call == "copy":
             buffer = copy.deepcopy(buffer)
-        elif twin.rows:
-            ids = rng.integers(max(0, twin.oldest - 3), twin.rows * num_proc, 6)
+        elif twin.end:
+            ids = rng.integers(max(0, twin.oldest - 3), twin.end, 6)
             errors = rng.normal(0, 3, (sequences.length, 6) if sequences and seed % 3 else 6)
             buffer.update_priorities(ids, errors)
             twin.update(ids.tolist(), errors.T, 1e-6)
@@ -95,10 +101,23 @@ def test_sequences_match_the_twin(length, overlap, burn_in, n_step, num_proc, sp
         play(seed, size, num_proc, n_step, Sequences(length, burn_in, overlap, 0.75), 40)
 
 
+@pytest.mark.parametrize("sequences", [None, Sequences(1), Sequences(3, 2, 1), Sequences(4, 1)])
+@pytest.mark.parametrize(("size", "num_proc"), [(7, 2), (7, 5), (20, 3)])
+def test_envs_out_of_step_match_the_twin(size, num_proc, sequences):
+    for seed in range(6):
+        play(seed + 6 * size * num_proc, size, num_proc, 2, sequences, 80, out_of_step=True)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_envs_out_of_step_match_the_twin_in_the_smallest_rings(size):
+    for seed in range(6):
+        play(seed, size, 3, 3, None, 80, out_of_step=True)
+
+
 @pytest.mark.parametrize("sequences", [None, Sequences(3, 2, 1)])
 def test_every_memory_matches_the_twin(placement, sequences):
-    for seed in range(4):
-        play(seed, 9, 2, 2, sequences, 40, **placement)
+    for seed in range(6):
+        play(seed, 9, 2, 2, sequences, 40, out_of_step=seed > 3, **placement)
 
 
 def test_many_envs_match_the_twin():

@@ -24,7 +24,7 @@ def test_the_window_is_recent_and_not_physical(alpha):
 
 
 def test_the_window_shrinks_within_each_epoch():
-    buffer = count_up(make(EREBuffer, 2000, cmin=5), 1000)
+    buffer = count_up(make(EREBuffer, 2000, cmin=5, window_base="fill"), 1000)
     assert windows(buffer, 4, epochs=2) == [1000, 367, 134, 49] * 2
 
 
@@ -48,6 +48,7 @@ def test_one_update_a_step_still_walks_through_the_windows(draw):
 @pytest.mark.parametrize("k", [0, 1])
 def test_draws_are_exact_inside_a_window_with_holes(alpha, sequences, k):
     options = {"alpha": alpha, "eta": 0.998, "cmin": 1, "eta_schedule": "constant"}
+    options["window_base"] = "fill"
     buffer = make(EREBuffer, 600, 3, "next_step", sequences=sequences, **options)
     twin, rng = Twin(200, 3, 1, 0.99, sequences), np.random.default_rng(1)
     World(rng, 3, "next_step", 1, 0.2).feed(buffer, twin, 430)  # the window spans the wrap
@@ -98,7 +99,7 @@ def test_eta_follows_the_trend_of_returns():
 
 def test_the_buffer_reports_the_mean_return_of_episodes_since_the_last_draw(monkeypatch):
     buffer, reported = make(EREBuffer, autoreset="next_step"), []
-    monkeypatch.setattr(buffer, "update_eta", reported.append)
+    monkeypatch.setattr(buffer._recent, "add_return", reported.append)
     step(buffer, 0, 1, 50)
     buffer.cut()  # an abandoned episode has no return
     step(buffer, 0, 1, 1)

@@ -10,7 +10,8 @@ import psutil
 import pytest
 import torch
 
-from storages import PERBuffer, ReplayBuffer, Sequences, memory
+from storages import PERBuffer, ReplayBuffer, Sequences
+from storages.memory import budget
 from tests.helpers import assert_same, count_up, make, step
 
 ale_py = pytest.importorskip("ale_py")
@@ -29,6 +30,7 @@ def assert_stacking_changes_only_memory(envs, rows, frame_stack, **options):
             for buffer in plain, stacked:
                 buffer.add(obs, action, *result)
             last_obs, obs = obs, result[0]
+    assert stacked.nbytes < 0.6 * plain.nbytes
     columns = stacked.take()
     assert columns["first"].sum() >= 2
     assert_same(columns, plain.take())
@@ -41,7 +43,6 @@ def assert_stacking_changes_only_memory(envs, rows, frame_stack, **options):
         columns["obs"],
         last_obs,
     )
-    assert stacked.nbytes < 0.6 * plain.nbytes
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
@@ -164,8 +165,8 @@ def test_a_containers_memory_limit_counts(tmp_path, monkeypatch, line, file):
     for path, text in ("proc/self/cgroup", line), (f"sys/fs/cgroup/{file}", "1000000\n"):
         (tmp_path / path).parent.mkdir(parents=True)
         (tmp_path / path).write_text(text)
-    limit = memory._cgroup_limit(tmp_path)
-    monkeypatch.setattr(memory, "_cgroup_limit", lambda: limit)
+    limit = budget._cgroup_limit(tmp_path)
+    monkeypatch.setattr(budget, "_cgroup_limit", lambda: limit)
     assert make(capacity=1000).capacity == 1000
     with pytest.raises(MemoryError):
         make(capacity=10**6)

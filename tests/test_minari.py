@@ -23,7 +23,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # Minari asks fo
 @pytest.fixture(autouse=True)
 def datasets(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
-    monkeypatch.setattr(adapter, "_READ_CELLS", 7)
     monkeypatch.setattr(adapter, "_GROUP_BYTES", 40_000)
 
 
@@ -92,14 +91,14 @@ def pendulum(episodes=5):
     return record(gym.make("Pendulum-v1", max_episode_steps=10), "pendulum-v0", episodes)
 
 
-@pytest.mark.parametrize(("num_proc", "needed"), [(1, 50), (2, 60), (64, 640)])
+@pytest.mark.parametrize(("num_proc", "needed"), [(1, 50), (2, 50), (64, 50)])
 def test_demonstrations_are_all_kept_or_none_is_added(num_proc, needed):
     dataset, fitting = pendulum(), make(capacity=needed, num_proc=num_proc)
     assert adapter.fill(fitting, dataset) == len(fitting) == 50
     assert adapter.fill(fitting, dataset.filter_episodes(lambda episode: episode.id < 2)) == 20
-    small = count_up(make(capacity=49 // num_proc * num_proc or 1, num_proc=num_proc), 1)
+    small = count_up(make(capacity=48, num_proc=min(num_proc, 16)), 1)
     untouched = pickle.loads(pickle.dumps(small))
-    with pytest.raises(ValueError, match=r"50 steps need a capacity of \d+"):
+    with pytest.raises(ValueError, match=r"50 steps do not fit a capacity of \d+"):
         adapter.fill(small, dataset)
     assert_same(count_up(small, 1, 1).take(), count_up(untouched, 1, 1).take())
 

@@ -139,6 +139,7 @@ def test_alpha_can_change_and_priorities_stay():
 
 def test_priorities_can_be_turned_on_and_off():
     buffer = count_up(make(PERBuffer, alpha=0), 3)
+    draw_many(buffer, 2)  # blocks that are kept for batches count too
     without_tree = buffer.nbytes
     buffer.update_storage_parameter("alpha", 1)
     buffer.update_priorities([0], [4])

@@ -13,7 +13,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from storages import Batch, EREBuffer, PERBuffer, ReplayBuffer, Sequences
-from storages.blocks import DeviceOutlet
+from storages.memory.blocks import DeviceOutlet
 from tests.helpers import assert_same, count_up, draw_many, fits, make
 from tests.twin import Twin
 from tests.world import World
@@ -43,7 +43,7 @@ def test_extreme_random_numbers_land_on_stored_items(kind, random_number):
     buffer = count_up(make(kind, 500), 100)
     buffer.update_priorities(range(100), np.random.default_rng(0).random(100))
     forced = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_void_p)(lambda _: random_number)
-    buffer._random_source = ctypes.cast(forced, ctypes.c_void_p).value, 0
+    buffer._guard.random.source = ctypes.cast(forced, ctypes.c_void_p).value, 0
     for size in 1, 7, 256:
         assert set(buffer.sample(size).idxs.tolist()) <= set(range(100))
 
@@ -129,8 +129,7 @@ def test_editing_one_field_does_not_disturb_autograd_through_another(placement):
 
 def test_delivery_in_one_transfer_gives_the_same_batch(monkeypatch):
     expected = count_up(make(PERBuffer, n_step=2), 50).sample(9)
-    for module in "memory", "readers":
-        monkeypatch.setattr(f"storages.{module}.outlet", DeviceOutlet)
+    monkeypatch.setattr("storages.memory.host.HostMemory.outlet", staticmethod(DeviceOutlet))
     assert_same(count_up(make(PERBuffer, n_step=2), 50).sample(9), expected)
 
 

@@ -164,7 +164,7 @@ def rewritten(path, name, edit):
 @pytest.mark.parametrize(
     ("old", "new", "error", "message"),
     [
-        (b'"version": 1', b'"version": 2', CheckpointError, "newer format"),
+        (b'"version": 2', b'"version": 3', CheckpointError, "newer format"),
         (b'"size": 100', b'"size": 10000000000000', MemoryError, "needs"),
         (b'"float32", []', b'"float32", [100000000000]', MemoryError, "needs"),
         (b'"PERBuffer"', b'"os.system"', CheckpointError, "corrupt"),
@@ -176,7 +176,7 @@ def test_a_header_is_not_trusted(tmp_path, old, new, error, message):
         storages.load(rewritten(tmp_path / "a", "header.json", lambda data: data.replace(old, new)))
 
 
-@pytest.mark.parametrize("member", ["cells.npy", "masses.npy", "items.npy"])
+@pytest.mark.parametrize("member", ["cells.npy", "masses.npy", "owners.npy"])
 def test_an_index_that_points_nowhere_is_refused(tmp_path, member):
     with pytest.raises(CheckpointError, match="corrupt"):
         storages.load(rewritten(tmp_path / "a", member, lambda data: data[:-8] + b"\xff" * 8))
@@ -205,14 +205,14 @@ def test_ctrl_c_at_any_call_leaves_a_buffer_that_saves_and_goes_on(call):
         buffer.cut() if call == "cut" else world.feed(buffer, rows=2 if call == "extend" else None)
 
     def interrupt(frame, event, _):  # Python handles signals at these two events
-        inside = frame.f_code.co_filename.endswith(("trajectories.py", "ring.py", "priorities.py"))
+        inside = frame.f_code.co_filename.endswith(("store.py", "prioritized.py"))
         if inside and event in ("call", "c_return") and next(events) == moment:
             raise KeyboardInterrupt
 
     before, after = fresh(), fresh()
     act(*after)
     outcomes = {}
-    for moment in range(40):  # noqa: B007
+    for moment in range(60):  # noqa: B007
         (buffer, world), events = fresh(), iter(range(10**6))
         sys.setprofile(interrupt)
         with contextlib.suppress(KeyboardInterrupt):

@@ -29,34 +29,55 @@ class Trajectory(list):
 
 
 class Twin:
-    def __init__(self, size, num_proc, n_step, gamma, sequences):
+    def __init__(self, size, num_proc, n_step, gamma, sequences, frames=1):
         self.size, self.num_proc, self.n_step, self.gamma = size, num_proc, n_step, gamma
-        self.sequences = sequences
-        self.rows = 0
+        self.sequences, self.frames = sequences, frames
+        self.end = 0
         self.running = [None] * num_proc
+        self.newest = [None] * num_proc  # each env's last step
         self.places = {}  # id: (trajectory, index)
+        self.needs = {}  # id: the oldest id that holds one of its frames
         self.priorities = {}
         self.max_priority = 1.0
 
-    def add(self, steps, gaps):
+    def add(self, steps, gaps, envs=None):
         """`steps` has None for an env whose cell is no transition."""
-        for env, step in enumerate(steps):
-            if step is None or gaps[env]:
+        cells = zip(range(self.num_proc) if envs is None else envs, steps, gaps)
+        self.end += len(steps)
+        for env, step, gap in sorted(cells):
+            if step is None or gap:
                 self._close(env)
-            if step is None:
-                continue
-            if self.running[env] is None:
-                self.running[env] = Trajectory()
-            self.places[step.id] = self.running[env], len(self.running[env])
-            self.running[env].append(step)
-            if step.terminated or step.truncated:
-                self._close(env)
-        self.rows += 1
-        self.places = {id: place for id, place in self.places.items() if id >= self.oldest}
+            if step is not None:
+                self._append(env, step)
+        self.places = {id: place for id, place in self.places.items() if self._is_kept(id)}
         self._follow()
 
-    def cut(self):
-        for env in range(self.num_proc):
+    def _append(self, env, step):
+        if self.running[env] is None:
+            self.running[env] = Trajectory()
+            self.running[env].env, self.running[env].anchor = env, 0
+        trajectory = self.running[env]
+        index = len(trajectory)
+        trajectory.append(step)
+        if self._is_overwritten(trajectory[max(trajectory.anchor, index - self.frames)].id):
+            trajectory.anchor = index  # the step's own obs is stored anew
+        self.needs[step.id] = trajectory[max(trajectory.anchor, index - self.frames)].id
+        self.places[step.id], self.newest[env] = (trajectory, index), step
+        if step.terminated or step.truncated:
+            self._close(env)
+
+    def _is_overwritten(self, id):
+        return id < self.oldest - self.frames * self.num_proc
+
+    def _is_kept(self, id):
+        return id >= self.oldest and not self._is_overwritten(self.needs[id])
+
+    def can_see_a_gap(self, env):
+        """Whether the env's last observation is surely still there to compare with."""
+        return self.newest[env] is None or self.newest[env].id in self.places
+
+    def cut(self, envs=None):
+        for env in range(self.num_proc) if envs is None else envs:
             self._close(env)
         self._follow()
 
@@ -65,12 +86,26 @@ class Twin:
             self.running[env].closed = True
         self.running[env] = None
 
+    def locate(self, id):
+        """Its env, the stored steps before and after it, and whether its trajectory is over."""
+        if id not in self.places:
+            return -1, 0, 0, False
+        trajectory, index = self.places[id]
+        before = sum(step.id in self.places for step in trajectory[:index])
+        return trajectory.env, before, len(trajectory) - 1 - index, trajectory.closed
+
+    def shift(self, id, offset):
+        if id not in self.places:
+            return -1
+        (trajectory, index), (_, before, after, _) = self.places[id], self.locate(id)
+        return trajectory[index + np.clip(offset, -before, after)].id
+
     def _follow(self):
         self.priorities = {id: self.priorities.get(id, self.max_priority) for id in self.items}
 
     @property
     def oldest(self):
-        return (self.rows - self.size) * self.num_proc
+        return self.end - self.size * self.num_proc
 
     @property
     def items(self):
@@ -81,7 +116,7 @@ class Twin:
         if sequences is None:
             return True
         complete = trajectory.closed or len(trajectory) - index >= sequences.length + self.n_step
-        intact = trajectory[max(0, index - sequences.burn_in)].id >= self.oldest
+        intact = trajectory[max(0, index - sequences.burn_in)].id in self.places
         return index % (sequences.length - sequences.overlap) == 0 and complete and intact
 
     def update(self, ids, errors, epsilon):

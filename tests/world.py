@@ -16,12 +16,13 @@ class World:
     def __init__(self, rng, num_proc, autoreset, frames, end_rate, gap_rate=0.0, drop_rate=0.0):
         self.rng, self.num_proc, self.autoreset, self.frames = rng, num_proc, autoreset, frames
         self.end_rate, self.gap_rate, self.drop_rate = end_rate, gap_rate, drop_rate
-        self.next_id = 0
+        self.next_id, self.is_out_of_step = 0, False
+        self.obs, self.resetting = [None] * num_proc, [False] * num_proc
         self.reset()
 
-    def reset(self):
-        self.obs = [self._first_obs() for _ in range(self.num_proc)]
-        self.resetting = [False] * self.num_proc
+    def reset(self, envs=None):
+        for env in range(self.num_proc) if envs is None else envs:
+            self.obs[env], self.resetting[env] = self._first_obs(), False
 
     def _first_obs(self):
         pixels = self.rng.integers(1, 255, (2 * self.frames, 3), np.uint8)
@@ -31,46 +32,62 @@ class World:
         fresh = self._first_obs()
         return fresh | {"pixels": np.concatenate([obs["pixels"][2:], fresh["pixels"][:2]])}
 
-    def row(self):
-        """The keyword arguments of `add`, and the steps and gaps for the twin."""
+    def row(self, envs=None, may_gap=lambda env: True, recorded=False):
+        """The keyword arguments of `add`, and the steps and gaps for the twin.
+
+        A recorded row has true final observations, and holes at random.
+        """
+        envs = range(self.num_proc) if envs is None else envs
+        autoreset = "disabled" if recorded else self.autoreset
         rng, cells, steps, gaps = self.rng, [], [], []
-        final_obs = np.full(self.num_proc, None, object)
-        for env in range(self.num_proc):
-            gaps.append(rng.random() < self.gap_rate)
+        final_obs = np.full(len(envs), None, object)
+        for column, env in enumerate(envs):
+            gaps.append(rng.random() < self.gap_rate and may_gap(env))
             obs = self._first_obs() if gaps[-1] else self.obs[env]
             terminated, truncated, terminal = rng.random(3) < self.end_rate / 2
             step = Step(
-                self.next_id + env, obs, rng.integers(1, 9), self._after(obs), rng.integers(9) / 2,
+                self.next_id + sorted(envs).index(env), obs, rng.integers(1, 9), self._after(obs),
+                rng.integers(9) / 2,
                 terminated, truncated, terminal, (rng.random(2, np.float32), rng.integers(99)),
                 {"note": np.int16(rng.integers(1, 99))},
             )  # fmt: skip
             cell, ended = dict(vars(step)), terminated or truncated
-            if self.resetting[env]:
+            if recorded and rng.random() < 0.2:
+                step, ended = None, False
+            elif (
+                self.resetting[env] and not gaps[-1] and not recorded
+            ):  # after a reset, no reset row comes
                 cell |= {"terminated": False, "truncated": False, "next_obs": self._first_obs()}
                 step, ended = None, False
             self.resetting[env] = ended and self.autoreset == "next_step"
             self.obs[env] = cell["next_obs"]
             if ended and self.autoreset != "next_step":
                 self.obs[env] = self._first_obs()
-            if ended and self.autoreset == "same_step":
+            if ended and autoreset == "same_step":
                 cell["next_obs"] = self.obs[env]
                 if not terminated and rng.random() < self.drop_rate:
                     step = None
                 else:
-                    final_obs[env] = step.next_obs
+                    final_obs[column] = step.next_obs
             del cell["id"]
             cells.append(cell)
             steps.append(step)
-        self.next_id += self.num_proc
+        self.next_id += len(envs)
         return stack(cells) | {"info": {"final_obs": final_obs}}, steps, gaps
 
-    def feed(self, buffer, twin=None, rows=None):
-        """`add` one row, or `extend` by several."""
-        made = [self.row() for _ in range(rows or 1)]
+    def feed(self, buffer, twin=None, rows=None, envs=None, recorded=False):
+        """`add` one row, or `extend` by several, of all envs or of some."""
+        made, self.is_out_of_step = [], self.is_out_of_step or envs is not None
+        may_gap = twin.can_see_a_gap if twin and self.is_out_of_step else lambda env: True
+        for _ in range(rows or 1):
+            made.append(self.row(envs, may_gap, recorded))
+            if twin:
+                twin.add(*made[-1][1:], envs)
+        options = {} if envs is None else {"env_ids": envs}
+        if recorded:
+            options["valid"] = [[step is not None for step in steps] for _, steps, _ in made]
         if rows is None:
-            buffer.add(**made[0][0])
+            buffer.add(**made[0][0], **options)
         else:
             infos = [arguments.pop("info") for arguments, _, _ in made]
-            buffer.extend(**stack([arguments for arguments, _, _ in made]), info=infos)
-        for _, steps, gaps in made if twin else []:
-            twin.add(steps, gaps)
+            buffer.extend(**stack([arguments for arguments, _, _ in made]), info=infos, **options)

@@ -2,24 +2,21 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import pairwise
 from pathlib import Path
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import minari
 import numpy as np
 import optree
 from minari.data_collector import EpisodeBuffer
 
-from storages.checkpoint import FilePath
 from storages.fields import as_numpy
+from storages.files.archive import FilePath
 from storages.steps import StepBuffer
 
 Rows = dict[str, Any]
-Item = TypeVar("Item")
 
 _GROUP_BYTES = 128 << 20  # of episodes that are held at once
-_READ_CELLS = 4096
 
 
 @runtime_checkable
@@ -59,7 +56,7 @@ def fill(
     """Add every episode of a dataset, and return the number of steps. Beta and eta stay put.
 
     Raises, and changes nothing, if they cannot all be kept. `edit` may change or add to the
-    `[time, num_proc, ...]` arguments of each `extend`.
+    `[time, 1, ...]` arguments of the `extend` of each episode.
     """
     extend: Callable[..., None]
     if isinstance(buffer, StepBuffer):
@@ -69,14 +66,21 @@ def fill(
     else:
         raise ValueError(f"fill needs a relive buffer or an SB3Buffer, got {type(buffer)}")
     dataset = open_dataset(source)
+    if dataset.total_steps > buffer.capacity:
+        raise ValueError(
+            f"the dataset's {dataset.total_steps:,} steps do not fit a capacity of "
+            f"{buffer.capacity:,}; raise it, or choose fewer with dataset.filter_episodes"
+        )
     with _schedules_held(buffer):
-        for rows, valid in _laid_out(dataset, buffer):
+        for number, episode in enumerate(dataset.iterate_episodes()):
+            rows: Any = optree.tree_map(lambda leaf: leaf[:, None], _steps(episode))
             rows = edit(rows) if edit else rows
             _refuse_text(rows)
+            valid = np.ones((len(rows["reward"]), 1), bool)
             if not buffer.settings["batched"]:
                 rows = _only_env(rows)
             buffer.cut()
-            extend(**rows, valid=valid)
+            extend(**rows, valid=valid, env_ids=[number % buffer.num_proc])
             buffer.cut()
     return dataset.total_steps
 
@@ -87,12 +91,12 @@ def to_dataset(buffer: StepBuffer, dataset_id: str, env: Any = None, **about: An
     Give a single `env`, or `observation_space` and `action_space`. Other arguments go to
     `minari.create_dataset_from_buffers`. Add nothing to the buffer meanwhile.
     """
-    episodes = _finished_episodes(buffer) if buffer.num_rows else iter(())
+    episodes = _finished_episodes(buffer)
     if (first := next(episodes, None)) is None:
         raise ValueError("the buffer holds no finished episode")
     about.setdefault("jpeg_encoding", False)  # Minari's default would blur images
     dataset = minari.create_dataset_from_buffers(dataset_id, [first], env, **about)
-    for group in _groups(episodes, _obs_nbytes, at_least=1):
+    for group in _groups(episodes):
         dataset.update_dataset_from_buffer(group)
     return dataset
 
@@ -127,22 +131,16 @@ def _refuse_text(rows: Any) -> None:
             )
 
 
-def _groups(
-    items: Iterable[Item], nbytes_of: Callable[[Item], int], at_least: int
-) -> Iterator[list[Item]]:
+def _groups(episodes: Iterable[EpisodeBuffer]) -> Iterator[list[EpisodeBuffer]]:
     group, nbytes = [], 0
-    for item in items:
-        group.append(item)
-        nbytes += nbytes_of(item)
-        if nbytes >= _GROUP_BYTES and len(group) >= at_least:
+    for episode in episodes:
+        group.append(episode)
+        nbytes += sum(leaf.nbytes for leaf in optree.tree_leaves(episode.observations))
+        if nbytes >= _GROUP_BYTES:
             yield group
             group, nbytes = [], 0
     if group:
         yield group
-
-
-def _obs_nbytes(episode: Any) -> int:
-    return sum(leaf.nbytes for leaf in optree.tree_leaves(_as_arrays(episode.observations)))
 
 
 def _as_arrays(nest: Any) -> Any:
@@ -164,76 +162,18 @@ def _steps(episode: Any) -> Any:
     }
 
 
-def _laid_out(
-    dataset: minari.MinariDataset, buffer: StepBuffer
-) -> Iterator[tuple[Any, np.ndarray]]:
-    """Blocks of rows in which each episode lies whole in one column, and their valid cells."""
-    if not len(dataset):
-        return
-    about = dataset.storage.get_episode_metadata(dataset.episode_indices)
-    lengths = [int(episode["total_steps"]) for episode in about]
-    step_nbytes = _obs_nbytes(dataset[0]) // (lengths[0] + 1)
-    groups = _groups(lengths, lambda length: length * step_nbytes, at_least=buffer.num_proc)
-    blocks = [_Block(group, buffer.num_proc) for group in groups]
-    if (num_rows := sum(block.num_rows for block in blocks)) > buffer.size:
-        raise ValueError(
-            f"the dataset's {dataset.total_steps:,} steps need a capacity of "
-            f"{num_rows * buffer.num_proc:,} with num_proc={buffer.num_proc}, but the buffer has "
-            f"{buffer.capacity:,}; raise it, or choose fewer with dataset.filter_episodes"
-        )
-    episodes = map(_steps, dataset.iterate_episodes())
-    for block in blocks:
-        steps = [next(episodes) for _ in block.places]
-        valid = block.pack(*(np.ones(len(episode["reward"]), bool) for episode in steps))
-        yield optree.tree_map(block.pack, *steps), valid
-
-
-class _Block:
-    """Episodes of these lengths side by side, each under the shortest column so far."""
-
-    def __init__(self, lengths: list[int], num_proc: int) -> None:
-        heights = np.zeros(num_proc, int)
-        self.places = []
-        for length in lengths:
-            env = heights.argmin()
-            self.places.append((slice(heights[env], heights[env] + length), env))
-            heights[env] += length
-        self.num_rows, self._num_proc = int(heights.max()), num_proc
-
-    def pack(self, *leaves: np.ndarray) -> np.ndarray:
-        """One leaf of each episode, as `[time, num_proc, ...]`. The rest is zeros."""
-        shape = self.num_rows, self._num_proc, *leaves[0].shape[1:]
-        packed = np.zeros(shape, np.result_type(*leaves))
-        for place, leaf in zip(self.places, leaves):
-            packed[place] = leaf
-        return packed
-
-
 def _finished_episodes(buffer: StepBuffer) -> Iterator[EpisodeBuffer]:
-    running: dict[int, list[Any]] = {}  # by env: the pieces of an episode whose start was seen
-    step = max(1, _READ_CELLS // buffer.num_proc)
-    for first_row in range(0, buffer.num_rows, step):
-        taken: Any = buffer.take(slice(first_row, first_row + step))
-        rows: Any = optree.tree_map(lambda leaf: as_numpy("a column", leaf), taken)
-        ended = rows["terminated"] | rows["truncated"]
-        for env in range(buffer.num_proc):
-            edges = {0, len(ended), *np.flatnonzero(rows["first"][:, env] | ~rows["valid"][:, env])}
-            for start, stop in pairwise(sorted(edges)):
-                piece = _column_piece(rows, slice(start, stop), env)
-                if piece["first"][0]:
-                    running[env] = []
-                if env in running and piece["valid"][0]:
-                    running[env].append(piece)
-                    if ended[stop - 1, env]:
-                        yield _episode(running.pop(env))
+    ids = np.arange(buffer.id_range.start, buffer.id_range.stop)
+    _, before, after, ended = (part.numpy() for part in buffer.locate(ids))
+    starts = ended & (before == 0)
+    for start, length in zip(ids[starts], after[starts] + 1):
+        columns: Any = buffer.take_ids(buffer.shift(start, np.arange(length)))
+        steps: Any = optree.tree_map(lambda leaf: as_numpy("a column", leaf).copy(), columns)
+        if steps["first"][0] and (steps["terminated"][-1] or steps["truncated"][-1]):
+            yield _episode(steps)
 
 
-def _column_piece(rows: Any, span: slice, env: int) -> Any:
-    return optree.tree_map(lambda leaf: leaf[span, env].copy(), rows)
-
-
-def _episode(pieces: list[Any]) -> EpisodeBuffer:
-    steps: Any = optree.tree_map(lambda *leaves: np.concatenate(leaves), *pieces)
+def _episode(steps: Any) -> EpisodeBuffer:
     observations: Any = optree.tree_map(
         lambda obs, following: np.concatenate([obs, following[-1:]]),
         steps["obs"],

@@ -38,7 +38,7 @@ class ReplayBuffer:
     """Uniform replay of the newest `size` rows. `options` go to the relive buffer inside."""
 
     storage_tensors = _KEYS
-    _kind: type[storages.ReplayBuffer] = storages.ReplayBuffer
+    _kind: Any = storages.ReplayBuffer
 
     def __init__(
         self, size: int, device: Any, actor: Any, algorithm: Any, envs: Any, **options: Any

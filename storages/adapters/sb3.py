@@ -16,7 +16,6 @@ from storages.adapters.options import build, kind_for, rules_of
 from storages.adapters.sb3_spaces import channels_first, scaled, stored_action, stored_obs
 from storages.adapters.weighted_loss import UnweightedLossError, Weighting
 from storages.batch import Batch
-from storages.replay import ReplayBuffer
 
 _CPU = torch.device("cpu")
 
@@ -155,7 +154,7 @@ class SB3Buffer(buffers.ReplayBuffer):
     def _buffer_for(self, device: torch.device) -> Any:
         """The up-to-date buffer, delivering to `device`. Loading may have changed the model's."""
         self._apply_errors()
-        _deliver_to(self._buffer, device)
+        self._buffer.device = device
         return self._buffer
 
     def _apply_errors(self) -> None:
@@ -196,14 +195,9 @@ class SB3Buffer(buffers.ReplayBuffer):
     def _normalized_rewards(self, batch: Batch, env: Any) -> torch.Tensor:
         """Each reward is scaled and clipped before the n-step sum."""
         ahead = np.arange(self._buffer.n_step)
-        rewards = self._buffer.rewards(batch.idxs.numpy()[:, None] + ahead * self.n_envs)
+        rewards = self._buffer.rewards(self._buffer.shift(batch.idxs[:, None], ahead))
         discounts = self._buffer.gamma**ahead * (ahead < batch.n_step.numpy()[:, None])
         return torch.from_numpy((env.normalize_reward(rewards) * discounts).sum(1, np.float32))
-
-
-def _deliver_to(buffer: ReplayBuffer, device: torch.device) -> None:
-    if buffer.device != device:
-        buffer._placement["device"], buffer._readers = device, {}
 
 
 def _normalized(obs: Any, env: Any) -> Any:

@@ -13,7 +13,6 @@ import numpy as np
 import ray
 
 from storages import checks
-from storages.checkpoint import FilePath
 from storages.distributed.cluster import result, spread
 from storages.distributed.lane import Recipe
 from storages.distributed.limits import RateLimit
@@ -24,8 +23,9 @@ from storages.distributed.shard import Shard
 from storages.distributed.writer import Writer
 from storages.ere import EREBuffer
 from storages.fields import as_ids, as_numpy
+from storages.files.archive import FilePath
 from storages.replay import batches
-from storages.schedules import ERE_BATCHES
+from storages.samplers.recent import ERE_BATCHES
 
 _FETCH_BYTES = 16 << 20  # larger messages are no faster
 _MAX_QUEUED_UPDATES = 256

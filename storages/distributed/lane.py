@@ -9,8 +9,8 @@ import storages
 from storages import checks
 from storages.distributed.messages import Chunk, Position
 from storages.distributed.rows import arguments_of
-from storages.envs import describe
 from storages.replay import Factory, ReplayBuffer
+from storages.store.envs import describe
 
 _SHARED_OUT = ("cmin", "anneal_steps")  # counts of transitions, as the capacity is
 _FIXED = ("size", "num_proc", "autoreset", "n_step", "gamma", "sequences", "frame_stack")

@@ -11,8 +11,8 @@ import torch
 from storages.distributed.packing import Packed, pack, unpack
 from storages.fields import copy_checked, declare, wrap
 from storages.frames import leaf_depths, stack_depths
-from storages.schema import Schema, qualify, with_defaults
 from storages.staging import copy_signal
+from storages.store.schema import Schema, qualify, with_defaults
 from storages.timeline import SIGNALS
 
 NO_ROWS = dict.fromkeys(("obs", "action", "next_obs", *SIGNALS), np.zeros(0))

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from storages import checks
-from storages.checkpoint import FilePath, replacing
 from storages.episodes import datasets, files, shapes
 from storages.episodes.description import Description
 from storages.episodes.writer import Writer
 from storages.fields import Field, as_array, as_ids, as_numpy, wrap
+from storages.files.archive import FilePath, replacing
 
 
 class EpisodeBuffer:

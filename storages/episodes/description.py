@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from storages import checks
-from storages.checkpoint import CheckpointError, check_version
 from storages.fields import Declaration, Field, declare
+from storages.files.archive import CheckpointError, check_version
 
 FORMAT, VERSION = "relive-episodes", 1
 DESCRIPTION = "episodes.json"

@@ -9,9 +9,9 @@ import numpy as np
 from filelock import FileLock, Timeout
 from numpy.lib import format as npy
 
-from storages.checkpoint import CheckpointError, replacing
 from storages.episodes.description import DESCRIPTION, Description
-from storages.memory import require_disk, reserve_disk
+from storages.files.archive import CheckpointError, replacing
+from storages.memory.budget import require_disk, reserve_disk
 
 # A description has this name while its arrays are made or removed, so a kill leaves none unlisted.
 _PENDING = ".episodes.json.pending"

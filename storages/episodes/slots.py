@@ -11,9 +11,9 @@ from typing import Literal
 
 import numpy as np
 
-from storages.checkpoint import CheckpointError
 from storages.episodes import folders
 from storages.episodes.description import REPLACING, SERIALS, STORED, Description
+from storages.files.archive import CheckpointError
 
 
 class Slots:

@@ -1,85 +1,31 @@
-"""Compiling, prefetching and raw copies, under plain names for the kernels above."""
+"""Prefetching, raw copies, vector searches and random numbers, for kernels."""
 
 import ctypes
-import functools
 import math
-import zlib
-from collections.abc import Callable, Iterable
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import extending
 from numba.core import cgutils, types
 from numpy.typing import DTypeLike
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+from storages.native.compiling import CHECKED, inline
+
 RandomSource = tuple[int, int]
 
 CACHE_LINE = 64
 intrinsic: Any = extending.intrinsic  # callers do not pass the first parameter
 
-# Kernels never allocate, so they run without Numba's reference counting.
-_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-_INLINED: dict[str, Any] = {"forceinline": True, "no_cpython_wrapper": True}
 _BYTE_POINTER = ir.IntType(8).as_pointer()
 _INT32 = ir.IntType(32)
-_dispatchers: list[Any] = []  # they own the compiled code
 
 
-@functools.cache
-def _kernel_checksum() -> int:
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    marks = b"@kernel", b"@inline", b"@intrinsic"
-    return zlib.crc32(b"".join(text for text in sources if any(mark in text for mark in marks)))
-
-
-def _versioned(function: Any) -> Any:
-    # Numba's cache watches only a function's own file, and would miss an edit to what it calls.
-    function.__qualname__ += f"_{_kernel_checksum():08x}"
-    return function
-
-
-def _compile(function: Any, nogil: bool) -> Any:
-    dispatcher = numba.njit(cache=True, nogil=nogil, **_OPTIONS)(_versioned(function))
-    _dispatchers.append(dispatcher)
-
-    def first_call(*arguments: Any) -> Any:
-        compiled = dispatcher.compile(tuple(map(numba.typeof, arguments)))
-        function.__globals__[function.__name__] = compiled
-        return compiled(*arguments)
-
-    return first_call
-
-
-def kernel(function: Function) -> Function:
-    """Compile a function that Python calls, on first use, and cache it on disk.
-
-    The compiled code then takes the function's name in its module, because Numba's dispatch by
-    type would cost more than most kernels do. So call it through its module, and always with
-    contiguous arrays of the same dtypes. It keeps the GIL: winning that back from a busy thread
-    takes longer than index work does.
-    """
-    return _compile(function, nogil=False)
-
-
-def kernel_without_gil(function: Function) -> Function:
-    """Like `kernel`, for a long copy that other threads should not wait for."""
-    return _compile(function, nogil=True)
-
-
-def inline(function: Function) -> Function:
-    """Compile a function that only kernels call."""
-    compiled: Any = numba.njit(**_OPTIONS, **_INLINED)(function)
-    return compiled
-
-
-def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.ndarray:
-    """Return zeros that start on a cache line. Pages take memory only once they are written."""
+def aligned(shape: tuple[int, ...], dtype: DTypeLike = np.uint8, new: Any = np.zeros) -> np.ndarray:
+    """A new array that starts on a cache line. Pages take memory only once they are written."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(nbytes + CACHE_LINE, np.uint8)
+    raw = new(nbytes + CACHE_LINE, np.uint8)
     start = -raw.ctypes.data % CACHE_LINE
     return raw[start : start + nbytes].view(dtype).reshape(shape)
 
@@ -95,8 +41,10 @@ def _pointer(builder: Any, address: Any) -> Any:
 
 
 @inline
-def address(array: np.ndarray, index: int) -> int:
-    """The address of `array[index]`."""
+def address(array: np.ndarray, index: int, nbytes: int = 0) -> int:
+    """The address of `array[index]`, from which on `nbytes` will be used."""
+    if CHECKED and (index < 0 or index * array.strides[0] + nbytes > array.nbytes):
+        raise IndexError("bytes outside an array")
     return int(np.intp(array.ctypes.data) + index * array.strides[0])
 
 
@@ -113,12 +61,41 @@ def prefetch(_: Any, at: Any) -> Any:
 
 
 @inline
+def prefetch_item(array: np.ndarray, index: int) -> None:
+    """Start loading `array[index]`. An index outside the array does no harm."""
+    at = address(array, 0) + index * array.strides[0]
+    prefetch(at)
+    prefetch(at + array.strides[0] - 1)  # it may lie across two lines
+
+
+@inline
 def prefetch_bytes(at: int, nbytes: int) -> None:
     """Start loading a run of bytes. The processor follows a long one by itself."""
     last = min(nbytes, 8 * CACHE_LINE) - 1
     for offset in range(0, last, CACHE_LINE):
         prefetch(at + offset)
     prefetch(at + last)
+
+
+@intrinsic
+def load(_: Any, at: Any, kind: Any) -> Any:
+    """The number of a NumPy type at an address."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer = context.get_value_type(kind.instance_type).as_pointer()
+        return builder.load(builder.inttoptr(values[0], pointer), align=1)
+
+    return kind.instance_type(types.intp, kind), generate
+
+
+@intrinsic
+def store(_: Any, at: Any, number: Any) -> Any:
+    """Write a number to an address."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[1], builder.inttoptr(values[0], values[1].type.as_pointer()))
+
+    return types.void(types.intp, number), generate
 
 
 @intrinsic
@@ -209,10 +186,13 @@ def pointer_to(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def random_source(generator: np.random.Generator) -> RandomSource:
-    """What `next_random` needs to draw from a generator, which must stay alive."""
-    interface = generator.bit_generator.ctypes
-    return pointer_to(interface.next_double), interface.state_address
+class Random(np.random.Generator):
+    """A NumPy generator that kernels draw from too, through `source`."""
+
+    def __init__(self, seed: int | None) -> None:
+        super().__init__(np.random.PCG64(seed))
+        interface = self.bit_generator.ctypes
+        self.source: RandomSource = pointer_to(interface.next_double), interface.state_address
 
 
 @intrinsic

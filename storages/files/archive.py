@@ -20,7 +20,9 @@ import numpy as np
 import torch
 from numpy.lib import format as npy
 
-FORMAT, VERSION = "relive", 1
+from storages import checks
+
+FORMAT, VERSION = "relive", 2
 FilePath = str | os.PathLike[str]
 
 _HEADER = "header.json"
@@ -28,7 +30,7 @@ _MAX_HEADER_BYTES = 1 << 26
 _CHUNK_BYTES = 1 << 20  # stays in the cache between its checksum and its copy
 _SIGNS_OF_DAMAGE = (
     *(zipfile.BadZipFile, struct.error, tokenize.TokenError, EOFError, OSError, SyntaxError),
-    *(ValueError, TypeError, LookupError, AttributeError, OverflowError, RuntimeError),
+    *(ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError),
 )
 
 
@@ -42,17 +44,34 @@ def replacing(path: FilePath) -> Iterator[IO[bytes]]:
     path = Path(path).expanduser().resolve()
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; give the path of a file")
+    if path.exists() and not path.is_file():
+        raise OSError(f"{path} is a pipe or a device, and would be replaced; give a regular file")
     path.parent.mkdir(parents=True, exist_ok=True)
     for leftover in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}.partial"):
         leftover.unlink(missing_ok=True)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
-        with partial.open("x+b") as file, _syncing(file):
+        with _created_like(path, partial) as file, _syncing(file):
             yield file
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
     _sync_folder(path.parent)
+
+
+def _created_like(old: Path, new: Path) -> IO[bytes]:
+    """A new file that lets in only those whom the old one did, from its first moment."""
+    if not old.exists() or os.name != "posix":
+        return new.open("x+b")
+    access = old.stat()
+    new.touch(0o600, exist_ok=False)
+    file = new.open("r+b")
+    for owner, group in (-1, access.st_gid), (access.st_uid, -1):
+        with suppress(OSError):
+            os.chown(new, owner, group)
+    with suppress(OSError):  # some file systems have no modes
+        new.chmod(access.st_mode & (0o777 if new.stat().st_gid == access.st_gid else 0o707))
+    return file
 
 
 @contextmanager
@@ -112,15 +131,24 @@ class Archive:
         self._archive = archive
         with archive.open(_HEADER) as member:
             self.header = json.loads(member.read(_MAX_HEADER_BYTES))
+        self.migrated: dict[str, np.ndarray] = {}  # arrays that stand in for members
 
-    def verify(self) -> dict[str, int]:
-        """Check every member against its checksum, and return their sizes."""
-        if damaged := self._archive.testzip():
-            raise ValueError(f"{damaged} does not match its checksum")
-        return {member.filename: member.file_size for member in self._archive.infolist()}
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each member."""
+        return {
+            one.filename.removesuffix(".npy"): one.file_size for one in self._archive.infolist()
+        }
+
+    def read(self, name: str) -> np.ndarray:
+        """A member, whatever its shape."""
+        with self._archive.open(f"{name}.npy") as member:
+            return npy.read_array(member, allow_pickle=False)
 
     def read_into(self, name: str, target: Any) -> None:
         """Fill a contiguous array or byte tensor, whose shape and dtype the member must have."""
+        if name in self.migrated:
+            target[...] = self.migrated[name]
+            return
         with self._archive.open(f"{name}.npy") as member:
             npy.read_magic(member)
             shape, _, dtype = npy.read_array_header_1_0(member)
@@ -131,7 +159,7 @@ class Archive:
                 if piece.is_cpu:
                     piece.numpy()[:] = data
                 else:
-                    piece.copy_(torch.tensor(data))
+                    piece.copy_(torch.from_numpy(data.copy()))
             if member.read(1):
                 raise ValueError(f"{name} is longer than its shape")
 
@@ -156,7 +184,7 @@ def reading(file: IO[bytes], name: FilePath) -> Iterator[Archive]:
 
 def check_version(name: FilePath, found: int, newest: int) -> None:
     """Refuse what a later release wrote."""
-    if found > newest:
+    if checks.integer("version", found) > newest:
         raise CheckpointError(
             f"{name} has the newer format version {found}, and this release reads up to "
             f"{newest}; upgrade relive"

@@ -2,6 +2,7 @@
 
 from collections import namedtuple
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import optree
@@ -44,9 +45,11 @@ class Nest:
         return cls(root, example, {n: Field.infer(n, v, lead, declared.get(n)) for n, v in leaves})
 
     @classmethod
-    def from_json(cls, root: str, nesting: Any, fields: list[Any]) -> "Nest":
+    def from_json(cls, root: str, saved: Any, declared: Mapping[str, Declaration]) -> "Nest":
         """The inverse of `to_json`."""
-        return cls(root, _decode(nesting), {field[0]: Field.from_json(*field) for field in fields})
+        nesting, fields = saved
+        named = {n: Field.from_json(n, dtype, shape, declared.get(n)) for n, dtype, shape in fields}
+        return cls(root, _decode(nesting), named)
 
     def to_json(self) -> list[Any]:
         """The nesting and the fields as plain values."""
@@ -54,7 +57,7 @@ class Nest:
 
     def flatten(self, value: Any, label: str | None = None) -> list[Any]:
         """The leaves of `value`, matched by name. Raises for a missing or unknown one."""
-        given = named_leaves(self.root, value)
+        given = named_leaves(self.root, _in_order(label or self.root, value, self._nesting))
         names = [field.name for field in self.fields]
         faults = [f"lacks {name}" for name in names if name not in given]
         faults += [f"has the unknown field {name}" for name in given if name not in names]
@@ -63,6 +66,20 @@ class Nest:
                 f"{label or self.root} {', '.join(faults)}; the stored fields are {names}"
             )
         return [given[name] for name in names]
+
+
+def _in_order(label: str, value: Any, nesting: Any) -> Any:
+    """`value`, with the fields of each named tuple in the order of the stored one's."""
+    if isinstance(value, dict) and nesting and "dict" in nesting:
+        inner = dict(nesting["dict"])
+        return {key: _in_order(label, item, inner.get(key)) for key, item in value.items()}
+    if isinstance(value, tuple) and nesting and len(value) == len(nesting.get("tuple", ())):
+        if (names := nesting.get("names")) and (given := getattr(value, "_fields", None)):
+            if set(given) != set(names):
+                raise ValueError(f"{label} has the fields {given}, but {names} are stored")
+            value = [getattr(value, name) for name in names]
+        return tuple(_in_order(label, *pair) for pair in zip(value, nesting.get("tuple", ())))
+    return value
 
 
 def _with_plain_dicts(value: Any) -> Any:
@@ -113,14 +130,17 @@ def qualify(declared: Mapping[str, Declaration]) -> dict[str, Declaration]:
 class Schema:
     """The nests of a step. Its leaves are ordered obs, action, extras, state, next_obs."""
 
-    def __init__(
-        self, nests: Sequence[Nest], declared: Mapping[str, Declaration], batched: bool
-    ) -> None:
-        self.batched = batched
+    def __init__(self, nests: Sequence[Nest], declared: Mapping[str, Declaration]) -> None:
         self.obs, self.action, self.extras, self.state = self.nests = nests
         self.fields = [field for nest in nests for field in nest.fields]
-        self.fields += [Field(f"next_{f.name}", f.dtype, f.shape) for f in self.obs.fields]
-        self.defaults = _defaults(declared)
+        names = [field.name for field in self.fields]
+        for name in declared.keys() - names:
+            raise ValueError(f"fields declares {name}, but the step has only {names}")
+        if not self.obs.fields:
+            raise ValueError("obs holds no arrays")
+        self.fields += [replace(field, name=f"next_{field.name}") for field in self.obs.fields]
+        self.final_obs = [replace(field, name=f"final_{field.name}") for field in self.obs.fields]
+        self.defaults, self.reward_shape = _defaults(declared), ()
         self._is_flat = [field.name for field in self.fields] == ["obs", "action", "next_obs"]
         self._spec = optree.treespec_tuple(
             [nest.spec for nest in [*nests, self.obs]], none_is_leaf=True
@@ -128,22 +148,17 @@ class Schema:
 
     @classmethod
     def infer(
-        cls,
-        values: Sequence[Any],
-        lead: tuple[int, ...],
-        declared: Mapping[str, Declaration],
-        batched: bool,
+        cls, values: Sequence[Any], lead: tuple[int, ...], declared: Mapping[str, Declaration]
     ) -> "Schema":
-        """The schema of the first `(obs, action, extras, state)`."""
-        obs, action, extras, state = values
+        """The schema of the first `(obs, action, extras, state, next_obs)`."""
+        obs, action, extras, state, _ = values
         values = obs, action, with_defaults(_defaults(declared), extras, lead), state
-        nests = [Nest.infer(root, value, lead, declared) for root, value in zip(GROUPS, values)]
-        names = [field.name for nest in nests for field in nest.fields]
-        for name in declared.keys() - names:
-            raise ValueError(f"fields declares {name}, but the step has only {names}")
-        if not nests[0].fields:
-            raise ValueError("obs holds no arrays")
-        return cls(nests, declared, batched)
+        return cls([Nest.infer(*pair, lead, declared) for pair in zip(GROUPS, values)], declared)
+
+    def grouped(self, leaves: Sequence[Any]) -> list[list[Any]]:
+        """Something for each leaf, in a list for each of obs, action, extras, state, next_obs."""
+        each = iter(leaves)
+        return [[next(each) for _ in nest.fields] for nest in [*self.nests, self.obs]]
 
     def flatten(self, values: Any) -> list[Any]:
         """The leaves of `(obs, action, extras, state, next_obs)`."""

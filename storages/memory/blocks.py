@@ -2,16 +2,16 @@
 
 import math
 import sys
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from storages.fields import Field, wrap
-from storages.lowlevel import CACHE_LINE, aligned_zeros
+from storages.native.intrinsics import CACHE_LINE, aligned
 
-_KEPT_BLOCKS = 3
-_MAX_KEPT_BYTES = 256 << 20
+_MAX_KEPT_BLOCKS, _MAX_KEPT_BYTES = 3, 256 << 20  # for each layout, and for each buffer
 
 
 class Layout:
@@ -56,22 +56,33 @@ class Outlet:
     """Lends host blocks to fill, and delivers them as tensors on the CPU.
 
     A block is lent again once its tensors have died, as fresh pages cost more than filling them.
+    The outlets in `group` share one bound on the bytes that they keep.
     """
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self, layout: Layout, group: "weakref.WeakSet[Outlet]") -> None:
+        self._layout, self._group = layout, group
         self._blocks: list[Block] = []
         has_raw_bytes = any(field.host_dtype.kind == "V" for field in layout.fields)
         self._wrap = wrap if has_raw_bytes else torch.from_numpy
+        group.add(self)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of the blocks that are kept."""
+        return len(self._blocks) * self._layout.nbytes
 
     def lend(self) -> Block:
         """A block that nothing else reads."""
         for block in self._blocks:
             if block.is_idle():
                 return block
-        block = Block(self._layout, aligned_zeros((self._layout.nbytes,)))
-        if self._layout.nbytes <= _MAX_KEPT_BYTES:
-            self._blocks = [block, *self._blocks][:_KEPT_BLOCKS]
+        nbytes = self._layout.nbytes
+        block = Block(self._layout, aligned((nbytes,), new=np.empty))
+        most = min(_MAX_KEPT_BLOCKS, _MAX_KEPT_BYTES // (nbytes or 1))
+        self._blocks = [block, *self._blocks][:most]
+        if sum(outlet.nbytes for outlet in self._group) > _MAX_KEPT_BYTES:
+            for other in self._group:
+                other._blocks = other._blocks if other is self else []
         return block
 
     def deliver(self, block: Block) -> list[torch.Tensor]:
@@ -79,24 +90,20 @@ class Outlet:
         return list(map(self._wrap, block.arrays))
 
 
-class DeviceOutlet(Outlet):
+class DeviceOutlet:
     """Delivers a block to a device in one transfer, which the host does not wait for on CUDA."""
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
-        super().__init__(layout)
-        self._device = device
+        self._layout, self._device, self._pins = layout, device, device.type == "cuda"
 
     def lend(self) -> Block:
-        # torch reuses pinned memory, and only after the transfer out of it has finished.
-        pinned = self._device.type == "cuda"
-        self._host = torch.empty(self._layout.nbytes, dtype=torch.uint8, pin_memory=pinned)
+        """torch reuses pinned memory, and only after the transfer out of it has finished."""
+        nbytes = self._layout.nbytes
+        self._host = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=self._pins)
         return Block(self._layout, self._host.numpy())
 
     def deliver(self, block: Block) -> list[torch.Tensor]:
-        pinned = self._device.type == "cuda"
-        return self._layout.tensors(self._host.to(self._device, non_blocking=pinned))
-
-
-def outlet(layout: Layout, device: torch.device) -> Outlet:
-    """The outlet that delivers to `device`."""
-    return Outlet(layout) if device.type == "cpu" else DeviceOutlet(layout, device)
+        """The arrays of the block that was lent last, as tensors."""
+        sent = self._host.to(self._device, non_blocking=self._pins)
+        del self._host
+        return self._layout.tensors(sent)

@@ -6,7 +6,8 @@ end of the array. A parent is always recomputed from its children, so sums never
 
 import numpy as np
 
-from storages.lowlevel import address, aligned_zeros, inline, kernel, prefetch, search_eight
+from storages.native.compiling import inline, kernel
+from storages.native.intrinsics import address, aligned, prefetch_item, search_eight
 
 FANOUT = 8
 ROOT = FANOUT - 1
@@ -16,7 +17,7 @@ MAX_COVER = 2 * 2 * FANOUT * 12  # two ranges, two edges each, in a tree of up t
 def new_tree(num_leaves: int) -> np.ndarray:
     """Return a tree with at least `num_leaves` leaves, all zero."""
     num_parents = max(1, -(-(num_leaves - 1) // (FANOUT - 1)))
-    return aligned_zeros((FANOUT * (num_parents + 1),), np.float64)
+    return aligned((FANOUT * (num_parents + 1),), np.float64)
 
 
 def leaves(tree: np.ndarray) -> np.ndarray:
@@ -117,7 +118,7 @@ def descend(tree: np.ndarray, nodes: np.ndarray, masses: np.ndarray) -> None:
             if nodes[i] < first_leaf(tree):
                 nodes[i], masses[i] = step_down(tree, nodes[i], masses[i])
                 if nodes[i] < first_leaf(tree):
-                    prefetch(address(tree, _first_child(nodes[i])))
+                    prefetch_item(tree, _first_child(nodes[i]))
                     moving = True
 
 

@@ -1,0 +1,1 @@
+"""The file that a buffer is saved in, and its earlier versions."""

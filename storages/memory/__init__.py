@@ -1,0 +1,1 @@
+"""Where bytes live and how they are copied. Nothing here knows about replay."""

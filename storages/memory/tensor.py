@@ -1,0 +1,97 @@
+"""Tables as tensors on a device. The refs are still planned on the host."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from storages.memory.blocks import Layout
+from storages.memory.budget import require
+from storages.memory.copies import NOWHERE, UNLIKE_EARLIER, UNLIKE_ITSELF, Comparison, Tables
+from storages.memory.host import Gather, HostMemory
+
+
+class TensorMemory(HostMemory):
+    """Tables on a GPU. Only `compare` waits for the device."""
+
+    is_ram = False
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def check_fit(self, nbytes: int) -> None:
+        if (device := self._device).type == "cuda":
+            cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            remedy = "lower its capacity, or keep it in RAM with storage_device='cpu'"
+            require(nbytes, torch.cuda.mem_get_info(device)[0] + cached, f"on {device}", remedy)
+
+    def allocate(self, rows: int, width: int) -> torch.Tensor:
+        with torch.inference_mode(False):  # or only code in inference mode could write to it
+            return torch.zeros((rows, width), dtype=torch.uint8, device=self._device)
+
+    def new_block(self, layout: Layout) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        with torch.inference_mode(False):
+            data = self.allocate(1, layout.nbytes)[0]
+            return data, layout.tensors(data)
+
+    def compare(self, block: Any, tables: Tables, comparison: Comparison) -> None:
+        matches, moves, refs, columns, marks = comparison
+        found = torch.zeros(len(marks), dtype=torch.uint8, device=self._device)
+        for given, stored in self._pairs(block, tables, refs[:, columns], moves):
+            found[: len(columns)] |= (given != stored).any(1).byte() * UNLIKE_EARLIER
+        for left, right, nbytes, stride, lagged in matches.tolist():
+            lag, mark = (len(columns), UNLIKE_EARLIER) if lagged else (0, UNLIKE_ITSELF)
+            later, earlier = (_runs(block, at, len(marks), nbytes, stride) for at in (left, right))
+            found[lag:] |= (later[lag:] != earlier[: len(marks) - lag]).any(1).byte() * mark
+        marks[:] = found.cpu().numpy()
+
+    def scatter(
+        self, block: Any, tables: Tables, refs: np.ndarray, moves: np.ndarray, start: int, stop: int
+    ) -> None:
+        refs = refs[:, start:stop]
+        for r in np.unique(moves[:, 0]):
+            for target, chosen in (tables.main, refs[r] >= 0), (tables.side, refs[r] < NOWHERE):
+                if not chosen.any():
+                    continue
+                items, rows = self._locate(refs[r], chosen)
+                for _, in_record, nbytes, in_block, stride in moves[moves[:, 0] == r].tolist():
+                    runs = _runs(block, in_block + start * stride, stop - start, nbytes, stride)
+                    target[rows, in_record : in_record + nbytes] = runs[items]
+
+    def gatherer(self, layout: Layout, moves: np.ndarray, device: torch.device) -> Gather:
+        def gather(tables: Tables, refs: np.ndarray) -> list[torch.Tensor]:
+            block = torch.empty(layout.nbytes, dtype=torch.uint8, device=self._device)
+            for target, stored in self._pairs(block, tables, refs, moves):
+                target.copy_(stored)
+            return layout.tensors(block.to(device))
+
+        return gather
+
+    def _pairs(
+        self, block: torch.Tensor, tables: Tables, refs: np.ndarray, moves: np.ndarray
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """For each move, its bytes in the block and a copy of those in the records."""
+        count, flat = refs.shape[1], refs.ravel()
+        records = tables.main.index_select(0, self._upload(flat.clip(min=0)))
+        if (flat < 0).any():  # side row 0, where NOWHERE points, holds zeros
+            items, rows = self._locate(flat, flat < 0)
+            padding = (0, tables.main.shape[1] - tables.side.shape[1])
+            records[items] = torch.nn.functional.pad(tables.side[rows], padding)
+        for r, in_record, nbytes, in_block, stride in moves.tolist():
+            stored = records[r * count : (r + 1) * count, in_record : in_record + nbytes]
+            yield _runs(block, in_block, count, nbytes, stride), stored
+
+    def _locate(self, refs: np.ndarray, chosen: np.ndarray) -> torch.Tensor:
+        """The positions of the chosen refs, and the table rows that they point to."""
+        return self._upload(np.stack([np.flatnonzero(chosen), np.maximum(refs, ~refs)[chosen]]))
+
+    def _upload(self, index: np.ndarray) -> torch.Tensor:
+        if self._device.type == "cuda":
+            return torch.from_numpy(index).pin_memory().to(self._device, non_blocking=True)
+        return torch.from_numpy(index).to(self._device)
+
+
+def _runs(block: torch.Tensor, start: int, count: int, nbytes: int, stride: int) -> torch.Tensor:
+    return block.as_strided((count, nbytes), (stride, 1), start)

@@ -1,0 +1,1 @@
+"""Low-level tools for the kernels, under plain names."""

@@ -1,0 +1,1 @@
+"""Which ids are drawn. Nothing here sees the payload."""

@@ -1,0 +1,59 @@
+"""Keeping a buffer whole and its draws apart, among threads, signal handlers and processes."""
+
+import os
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+
+from storages.native.intrinsics import Random
+
+_guards: weakref.WeakValueDictionary[int, "Guard"] = weakref.WeakValueDictionary()
+_forking = threading.local()
+
+
+class Guard:
+    """A buffer's lock and its random generator."""
+
+    def __init__(self, seed: int | None) -> None:
+        self.random, self.num_children = Random(seed), 0
+        self._lock: Any = threading.RLock()  # unlike a plain lock, it knows its owner
+        _guards[id(self)] = self
+
+    def locked(self) -> Any:
+        """The lock, for a `with` block. A thread that holds it is in the middle of a call."""
+        if self._lock._is_owned():
+            raise RuntimeError(
+                "this buffer is in the middle of a call, so a signal handler, sampler or view "
+                "cannot call it; let a handler set a flag, and act on it between calls"
+            )
+        return self._lock
+
+    def branch(self, child: int) -> None:
+        """Go on with random numbers of this child's own, which still follow from the seed."""
+        bits = self.random.bit_generator
+        bits.state = np.random.PCG64([*bits.state["state"].values(), child]).state
+
+
+def _before_fork() -> None:
+    """Wait until no other thread is inside a buffer: in the child it would never finish."""
+    _forking.guards = [guard for ref in _guards.valuerefs() if (guard := ref())]
+    for guard in _forking.guards:
+        guard._lock.acquire()
+        guard.num_children += 1
+
+
+def _after_fork(in_child: bool) -> None:
+    for guard in vars(_forking).pop("guards", ()):
+        if in_child:
+            guard.branch(guard.num_children)
+        guard._lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=lambda: _after_fork(in_child=False),
+        after_in_child=lambda: _after_fork(in_child=True),
+    )

@@ -1,0 +1,1 @@
+"""What is kept: fields, episode boundaries, ids and payload. It knows nothing of batches."""

@@ -1,0 +1,1 @@
+"""What is read around each id. Nothing here knows how the ids were drawn."""

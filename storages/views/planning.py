@@ -1,0 +1,177 @@
+"""Planning what to read around each id: n-step sums, masks, and refs for the gather.
+
+An id that is no stored step reads as zeros.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from storages.memory.copies import NOWHERE
+from storages.native.compiling import inline, kernel
+from storages.native.intrinsics import prefetch_item
+from storages.native.threads import share
+from storages.store.index import STOPS_BOOTSTRAP, Index, find, slot_of, step_at
+
+VALID = 64  # beside a step's flags: the row holds an observation
+
+_LOOK_AHEAD = 24  # items whose cells are loading while one is planned
+
+
+@inline
+def n_step_sum(index: Index, slot: int, n_step: int, gamma: float) -> tuple[float, float, int, int]:
+    """Return sum(gamma ** i * reward[i] for i < m), the discount, m, and the m-th step's slot."""
+    entry, age = index.cells[slot].trajectory, index.cells[slot].age
+    total, discount, steps = float(index.cells[slot].reward), gamma, 1
+    while not index.cells[slot].flags & STOPS_BOOTSTRAP:
+        if steps == n_step or age + steps >= index.trajectories[entry].length:
+            return total, discount, steps, slot
+        slot = find(index, entry, age + steps)
+        total += discount * index.cells[slot].reward
+        discount *= gamma
+        steps += 1
+    return total, 0.0, steps, slot
+
+
+@inline
+def _point_at_obs(index: Index, entry: int, age: int, refs: np.ndarray, row: int, i: int) -> None:
+    """Point at the observation that a step of this age starts from.
+
+    Each step stored the newest frame of its next observation. Older frames than a trajectory's
+    first step come from the observation in the side store.
+    """
+    in_ring = age - index.trajectories[entry].anchor
+    for back in range(index.frames):
+        if back < in_ring:
+            refs[row + back, i] = find(index, entry, age - 1 - back)
+        else:
+            refs[row + back, i] = ~(entry * index.frames + back - in_ring)
+
+
+@inline
+def _start_loading(index: Index, cell_id: int, ahead: int) -> None:
+    """Prefetch the cell that, with envs in step, lies this many steps after an id."""
+    prefetch_item(index.cells, slot_of(index.head, cell_id + ahead * index.num_proc))
+
+
+@kernel
+def plan_transitions(
+    threads: int,
+    index: Index,
+    horizon: tuple[int, float],
+    ids: np.ndarray,
+    refs: np.ndarray,
+    outputs: tuple[np.ndarray, ...],
+) -> None:
+    """Plan the n-step transition from each id. `refs` gets obs, the step, then next_obs."""
+    share(threads, len(ids), _plan_transitions, (index, horizon, ids, refs, outputs))
+
+
+@inline
+def _plan_transitions(
+    start: int,
+    stop: int,
+    index: Index,
+    horizon: tuple[int, float],
+    ids: np.ndarray,
+    refs: np.ndarray,
+    outputs: tuple[np.ndarray, ...],
+) -> None:
+    (n_step, gamma), (reward, taken, terminated, discount, weights) = horizon, outputs
+    for i in range(start - _LOOK_AHEAD, stop):
+        for ahead in range(min(n_step, 4) if i + _LOOK_AHEAD < stop else 0):
+            _start_loading(index, ids[i + _LOOK_AHEAD], ahead)
+        if i < start:
+            continue
+        (entry, age), weights[i] = step_at(index, ids[i]), 1
+        if not entry:
+            reward[i] = discount[i] = taken[i] = terminated[i] = 0
+            for r in range(len(refs)):
+                refs[r, i] = NOWHERE
+            continue
+        slot = refs[index.frames, i] = slot_of(index.head, ids[i])
+        reward[i], discount[i], taken[i], last = n_step_sum(index, slot, n_step, gamma)
+        terminated[i] = index.cells[last].flags & STOPS_BOOTSTRAP != 0
+        _point_at_obs(index, entry, age, refs, 0, i)
+        _point_at_obs(index, entry, age + taken[i], refs, index.frames + 1, i)
+
+
+class Columns(NamedTuple):
+    """For each column of rows, the trajectory that it is in."""
+
+    entry: np.ndarray
+    age: np.ndarray  # of row 0
+    slot: np.ndarray  # of row 0, if the envs are in step
+    first: np.ndarray  # its steps lie in rows [first, stop), and its last observation in `stop`
+    stop: np.ndarray
+    regular: np.ndarray  # from this row on, each frame lies a fixed number of slots before
+
+
+def new_columns(count: int) -> Columns:
+    """Room for `plan_rows` to describe this many columns."""
+    return Columns(*np.empty((len(Columns._fields), count), np.int64))
+
+
+@inline
+def _enter(index: Index, columns: Columns, s: int, entry: int, age: int) -> None:
+    trajectory = index.trajectories[entry]
+    columns.entry[s], columns.age[s] = entry, age
+    columns.slot[s] = (trajectory.origin + age * index.num_proc) % index.head[0].slots
+    columns.first[s], columns.stop[s] = trajectory.oldest - age, trajectory.length - age
+    columns.regular[s] = 2**62 if len(index.buckets) else trajectory.anchor + index.frames - age
+
+
+@kernel
+def plan_rows(
+    threads: int,
+    index: Index,
+    ids: np.ndarray,
+    before: int,
+    columns: Columns,
+    refs: np.ndarray,
+    outputs: tuple[np.ndarray, np.ndarray],
+) -> None:
+    """Plan time-major rows from `before` steps before each id, with zeros outside its trajectory.
+
+    A row is an observation and the step that leaves it. `refs` gets obs, then the step, and
+    `outputs` each row's reward and flags.
+    """
+    for s in range(len(ids)):
+        _start_loading(index, ids[s], 0)
+        _start_loading(index, ids[s], -before)
+    for s in range(len(ids)):
+        entry, age = step_at(index, ids[s])
+        _enter(index, columns, s, entry, age - before if entry else 1)
+    share(threads, len(outputs[0]), _plan_rows, (index, columns, refs, outputs))
+
+
+@inline
+def _plan_rows(
+    start: int,
+    stop: int,
+    index: Index,
+    columns: Columns,
+    refs: np.ndarray,
+    outputs: tuple[np.ndarray, np.ndarray],
+) -> None:
+    """Whole rows at a time, in loops simple enough for vector instructions."""
+    entries, ages, slots, firsts, stops, regulars = columns
+    count, frames, num_slots = len(entries), index.frames, index.head[0].slots
+    for t in range(start, stop):
+        for back in range(-1, frames):  # each step holds the newest frame of the next row
+            row = refs[back, t * count :]  # the last refs are the steps'
+            ahead, last = (t - 1 - back) * index.num_proc % num_slots, t + (back < 0)
+            for s in range(count):
+                slot = slots[s] + ahead - (num_slots if slots[s] + ahead >= num_slots else 0)
+                row[s] = slot if (firsts[s] <= t) & (last <= stops[s]) else NOWHERE
+
+        steps, rewards, flags = refs[-1, t * count :], outputs[0][t], outputs[1][t]
+        for s in range(count):
+            if t < regulars[s] and firsts[s] <= t <= stops[s]:
+                _point_at_obs(index, entries[s], ages[s] + t, refs, 0, t * count + s)
+                steps[s] = find(index, entries[s], ages[s] + t) if t < stops[s] else NOWHERE
+        for s in range(count):
+            prefetch_item(index.cells, steps[s] + 2 * index.num_proc)
+            cell, is_step = index.cells[max(steps[s], 0)], steps[s] != NOWHERE
+            rewards[s] = cell.reward if is_step else 0
+            flags[s] = cell.flags | VALID if is_step else VALID * (t == stops[s])
