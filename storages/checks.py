@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from numbers import Real
 from typing import Any
 
@@ -59,6 +59,17 @@ def has_method(name: str, value: Any, *methods: str) -> Any:
     if isinstance(value, type) or not all(hasattr(value, method) for method in methods):
         raise ValueError(f"{name} must be an instance of a {name.title()} subclass, got {value!r}")
     return value
+
+
+def alike(fault: str, descriptions: Sequence[Sequence[str]]) -> None:
+    """Raise unless all descriptions have the same lines, and name those that differ."""
+    first = descriptions[0]
+    for other in descriptions[1:]:
+        if other != first:
+            own = [line for line in first if line not in other]
+            others = [line for line in other if line not in first]
+            own, others = (own, others) if own or others else (list(first), list(other))
+            raise ValueError(f"{fault}: one has {own}, and another {others}")
 
 
 def device(name: str, value: Any) -> torch.device:

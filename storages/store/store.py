@@ -265,6 +265,15 @@ class Store:
         chosen = (self.locate(ids).env >= 0) & last_occurrences(ids)
         self.payload.rewrite(name, np.where(chosen, ids % self.slots, NOWHERE), values)
 
+    @property
+    def returns(self) -> np.ndarray:
+        """The number of episodes that ended since `collect_returns`, and their summed returns."""
+        return np.array([self.head["num_ended"], self.head["ended_returns"]])
+
+    @returns.setter
+    def returns(self, count_and_sum: np.ndarray) -> None:
+        self.head["num_ended"], self.head["ended_returns"] = count_and_sum
+
     def collect_returns(self) -> float | None:
         """The mean return of the episodes that ended since the last call, if any did."""
         if not (count := self._counters[_NUM_ENDED]):
