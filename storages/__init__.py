@@ -1,6 +1,6 @@
 """Experience replay for PyTorch and gymnasium."""
 
-from storages.batch import Batch, RolloutBatch, SequenceBatch, dim0_reshape
+from storages.batch import BaseBatch, Batch, RolloutBatch, SequenceBatch, dim0_reshape
 from storages.columns import Ring
 from storages.episodes import EpisodeBuffer
 from storages.ere import EREBuffer
@@ -18,6 +18,7 @@ from storages.views.reader import Draw, Reader, View
 from storages.views.transitions import Transitions
 
 __all__ = [
+    "BaseBatch",
     "Batch",
     "CheckpointError",
     "Draw",

@@ -1,8 +1,10 @@
 """What a buffer hands to a learner."""
 
 import dataclasses
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from operator import attrgetter
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 import optree
@@ -10,8 +12,14 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from storages import checks
+
+ID_FIELDS = ("idxs", "step_ids")  # they stay on the CPU, and -1 in them is no id
+
 ArrayT = TypeVar("ArrayT", np.ndarray, Tensor)
 Class = TypeVar("Class", bound=type)
+
+_describe_leaf = attrgetter("dtype", "shape", "is_cpu", "requires_grad")
 
 
 class _Remark:
@@ -49,9 +57,114 @@ def as_pytree(cls: Class) -> Class:
     return cls
 
 
+class BaseBatch:
+    """For a dataclass of tensors, or nests of them, with `idxs` and perhaps an int `ck`.
+
+    The batch axis is 0, or 1 in the fields that `time_major` names.
+    """
+
+    time_major: ClassVar[tuple[str, ...]] = ()
+    idxs: Tensor
+
+    def __len__(self) -> int:
+        return len(self.idxs)
+
+    def __getitem__(self, index: Any) -> Self:
+        """The items at a slice, an array of positions or a mask."""
+        if not isinstance(index, slice):
+            index = torch.as_tensor(index, device="cpu")
+            if index.ndim != 1:
+                raise TypeError("a batch takes a slice or one axis of indices, such as [i : i + 1]")
+            index = index if len(index) else index.long()
+        form, leaves = flatten_batch(self)
+        chosen = [x[:, index] if axis else x[index] for x, axis in zip(leaves, form.axes())]
+        return form.build(chosen, getattr(self, "ck", None))
+
+    def to(self, device: str | torch.device, non_blocking: bool = False) -> Self:
+        """This batch on another device. Its ids stay on the CPU."""
+        form, leaves = flatten_batch(self)
+        moved = [
+            leaf if field in ID_FIELDS else leaf.to(device=device, non_blocking=non_blocking)
+            for leaf, field in zip(leaves, form.fields())
+        ]
+        return form.build(moved, getattr(self, "ck", None))
+
+    @classmethod
+    def cat(cls, batches: Iterable[Self]) -> Self:
+        """Like batches, one after another. Its `ck` is the sum of theirs."""
+        if not (batches := list(batches)):
+            raise ValueError("cat needs at least one batch")
+        forms, leaves = zip(*map(flatten_batch, batches))
+        checks.alike("the batches are unlike", [form.describe() for form in forms])
+        joined = [torch.cat(pieces, axis) for axis, *pieces in zip(forms[0].axes(), *leaves)]
+        return forms[0].build(joined, sum(getattr(batch, "ck", 0) for batch in batches))
+
+
+class Form(NamedTuple):
+    """All of a batch but its values."""
+
+    kind: Any
+    nesting: optree.PyTreeSpec
+    leaves: tuple[tuple[torch.dtype, torch.Size, bool, bool], ...]  # see `_describe_leaf`
+
+    def fields(self) -> list[str]:
+        """The field that each leaf lies in."""
+        return [path[0] for path in self.nesting.paths()]
+
+    def size(self) -> int:
+        """How many items it has."""
+        return self.leaves[self.fields().index("idxs")][1][0]
+
+    def axes(self) -> list[int]:
+        """The batch axis of each leaf."""
+        axes, count = [], self.size()
+        for field, (_, shape, *_) in zip(self.fields(), self.leaves):
+            axes.append(axis := int(field in self.kind.time_major))
+            if shape[axis : axis + 1] != (count,):
+                raise ValueError(
+                    f"{field} has shape {tuple(shape)}, but axis {axis} must be {count}"
+                )
+        return axes
+
+    def describe(self) -> list[str]:
+        """What must be equal in batches that are joined."""
+        lines = [self.kind.__name__]
+        for path, axis, (dtype, shape, *_) in zip(
+            self.nesting.accessors(), self.axes(), self.leaves
+        ):
+            name = ".".join(str(getattr(entry, "field", entry.entry)) for entry in path)
+            sizes = ", ".join(map(str, [*shape[:axis], "B", *shape[axis + 1 :]]))
+            lines.append(f"{name}: {str(dtype).removeprefix('torch.')}[{sizes}]")
+        return lines
+
+    def build(self, leaves: Sequence[Tensor], ck: int | None) -> Any:
+        """A batch of these leaves."""
+        fields: Any = self.nesting.unflatten(leaves)
+        return (
+            self.kind(**fields, ck=ck)
+            if "ck" in self.kind.__dataclass_fields__
+            else self.kind(**fields)
+        )
+
+
+def flatten_batch(batch: Any) -> tuple[Form, list[Tensor]]:
+    """The form and the tensors of a batch."""
+    if not isinstance(batch, BaseBatch):
+        raise ValueError(f"a {type(batch).__name__} cannot be joined: it must extend BaseBatch")
+    fields: Any = vars(batch).copy()
+    fields.pop("ck", None)
+    leaves, nesting = optree.tree_flatten(fields)
+    try:
+        return Form(type(batch), nesting, tuple(map(_describe_leaf, leaves))), leaves
+    except AttributeError:
+        raise ValueError(
+            f"all that a {type(batch).__name__} holds but ck must be tensors"
+        ) from None
+
+
 @as_pytree
 @dataclass(eq=False)
-class Batch:
+class Batch(BaseBatch):
     """B n-step transitions. The learning target is `reward + discount * value(next_obs)`."""
 
     obs: Any
@@ -69,11 +182,16 @@ class Batch:
 
 @as_pytree
 @dataclass(eq=False)
-class SequenceBatch:
+class SequenceBatch(BaseBatch):
     """S time-major sequences of T = burn_in + length + n_step rows, padded with zeros.
 
     Learning step t is row `burn_in + t`, and bootstraps from row `burn_in + t + n_step[t]`.
     """
+
+    time_major = (
+        *("obs", "action", "extras", "reward", "terminated", "valid"),
+        *("mask", "returns", "discount", "n_step"),
+    )
 
     obs: Any  # [T, S, ...]; an episode's final observation follows its last step
     action: Any  # [T, S, ...]
@@ -92,15 +210,14 @@ class SequenceBatch:
 
     def flat(self) -> "SequenceBatch":
         """This batch with each `[rows, S, ...]` field as `[S * rows, ...]`, sequence-major."""
-        names = vars(self).keys() - {"state", "per_weights", "idxs", "ck"}
-        time_major: Any = {name: getattr(self, name) for name in names}
+        time_major: Any = {name: getattr(self, name) for name in self.time_major}
         flattened: Any = optree.tree_map(lambda rows: dim0_reshape(rows, 0, len(rows)), time_major)
         return dataclasses.replace(self, **flattened)
 
 
 @as_pytree
 @dataclass(eq=False)
-class RolloutBatch:
+class RolloutBatch(BaseBatch):
     """B steps of a rollout."""
 
     obs: Any
