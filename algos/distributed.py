@@ -16,8 +16,8 @@ from algos.networks import Policy
 from algos.runs import Run
 from algos.trainer import Trainer, make_algorithm
 from storages.distributed import NothingToDraw, ShardedBuffer, Writer, connect
-from storages.distributed.cluster import result, spread
-from storages.distributed.lane import Recipe
+from storages.distributed.cluster import reservation, result
+from storages.distributed.recipe import Recipe
 
 STEPS_PER_TASK = 128  # enough to outweigh a message, and few enough to keep the policy fresh
 _TASKS_PER_ACTOR = 2  # one runs, and one waits behind it
@@ -55,7 +55,7 @@ class FleetTrainer(Trainer):
             self.envs,
             writers=settings.actors,
             shards=settings.shards,
-            chunk_rows=STEPS_PER_TASK,
+            chunk_rows=-(-STEPS_PER_TASK // self.envs.num_envs),
             prefetch=_PREFETCH,
             checkpoint_dir=run.shards_folder,
             checkpoint_seconds=math.inf,  # they are saved along with the learner
@@ -70,7 +70,6 @@ class FleetTrainer(Trainer):
             self.progress.updates_owed %= 1
 
     def write_checkpoint(self, run: Run, learner: dict[str, Any]) -> None:
-        run.shards_folder.mkdir(parents=True, exist_ok=True)  # empty shards write nothing
         self.buffer.checkpoint()
         run.write_checkpoint(None, learner)
 
@@ -86,9 +85,8 @@ class Fleet:
         remote: Any = ray.remote(max_restarts=-1, max_task_retries=_RETRIES)(Actor)
         on_cpu = dataclasses.replace(settings, device="cpu", compile=False)
         spec = gym.registry.get(settings.env)
-        self._actors = [
-            remote.options(**place).remote(on_cpu, spec, seed) for place in spread(settings.actors)
-        ]
+        remote = remote.options(**reservation())
+        self._actors = [remote.remote(on_cpu, spec, seed) for _ in range(settings.actors)]
         self._writers = [buffer.writer(index) for index in range(settings.actors)]
         self._policy = policy
         self._weights: Any = None

@@ -1,4 +1,4 @@
-"""Measure one of 16 shards, with its 16 writers' lanes, and scale the costs to 256 actors."""
+"""Measure one of 16 shards, with its 16 writers, and scale the costs to 256 actors."""
 
 import dataclasses
 import os
@@ -15,9 +15,10 @@ from benchmarks.contestants import on_ray, ray_relive
 from benchmarks.turns import print_head, print_row
 from benchmarks.workloads import Workload, errors
 from storages.distributed import writer
+from storages.distributed.messages import Request
 
 ACTORS, SHARDS = 256, 16
-LANES = ACTORS // SHARDS
+WRITERS = ACTORS // SHARDS
 STEPS_PER_SECOND = {"vector": 2000, "pixels": 500}  # assumed, for each actor
 LINK_BYTES_PER_SECOND = 10e9 / 8  # assumed
 
@@ -34,27 +35,27 @@ def _cpu_seconds(call: Callable[[], Any], process_ids: list[int], repeats: int) 
 
 def _figures(workload: Workload, batch_size: int) -> dict[str, float]:
     rows, batches = on_ray.chunk_rows(workload), on_ray.batches_per_fetch(workload)
-    part, windows = batch_size // SHARDS, [(0, 1)] * batches
+    part, rounds = batch_size // SHARDS, ((0, 1),) * batches
     larger = dataclasses.replace(workload, capacity=workload.capacity * 4)
-    with ray_relive.sharded(larger, LANES) as buffer:
-        sampler, reported = buffer._sampler, errors(part * batches)
+    with ray_relive.sharded(larger, WRITERS) as buffer:
+        fetcher, reported = buffer._fetcher, errors(part)
         ends = [os.getpid(), ray.get(buffer.shards[0].process_id.remote())]
-        for lane in range(LANES):
-            add = ray_relive.adding(buffer, workload, lane)
+        for index in range(WRITERS):
+            add = ray_relive.adding(buffer, workload, index)
             add(rows)
 
         def fetch() -> None:
-            sampler.exchange(windows)  # the first round, which a lone shard is spared
-            ids = np.concatenate([batch.idxs for batch in sampler.fetch(part, windows)])
-            buffer.update_priorities(ids, reported)
+            fetcher.exchange([Request(rounds)])  # the first round, which a lone shard is spared
+            for batch in fetcher.fetch(part, rounds, None):
+                buffer.update_priorities(batch.idxs, reported)
 
         writer_chunk, shard_chunk = _cpu_seconds(lambda: add(rows), ends, 150)
-        learner_empty, shard_empty = _cpu_seconds(sampler.exchange, ends, 500)
+        learner_empty, shard_empty = _cpu_seconds(fetcher.exchange, ends, 500)
         learner_fetch, shard_fetch = _cpu_seconds(fetch, ends, 100)
         with mock.patch.object(writer, "Chunk", side_effect=writer.Chunk) as sent:
             add(rows)
         chunk_bytes = len(pickle.dumps(sent.call_args.args))
-        reply_bytes = len(pickle.dumps(sampler.exchange(windows, np.full((batches, 1), part))))
+        reply_bytes = len(pickle.dumps(fetcher.exchange([Request(rounds, np.full(batches, part))])))
 
     steps, per_fetch = ACTORS * STEPS_PER_SECOND[workload.kind], batches * batch_size
     chunks = steps / SHARDS / (rows * workload.envs)  # a second, into each shard

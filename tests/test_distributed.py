@@ -1,6 +1,5 @@
 """Sharded buffers on a private Ray, with real processes and real kills."""
 
-import dataclasses
 import functools
 import itertools
 import os
@@ -11,14 +10,13 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from torch.utils import _pytree as pytree
 
 ray = pytest.importorskip("ray")
 
-from storages import EREBuffer, PERBuffer, ReplayBuffer, SequenceBatch, Sequences  # noqa: E402
+from storages import EREBuffer, PERBuffer, ReplayBuffer, Sequences, Transitions  # noqa: E402
 from storages.distributed import RateLimit, ShardedBuffer, connect  # noqa: E402
-from storages.distributed.messages import LANE_SHIFT, lanes_of  # noqa: E402
-from tests.helpers import assert_same, fits  # noqa: E402
+from tests.helpers import fits  # noqa: E402
+from tests.items import assert_same_items, key_of  # noqa: E402
 from tests.world import World  # noqa: E402
 
 PLAIN = {"num_proc": 1, "autoreset": "disabled", "gamma": 1.0, "seed": 0}
@@ -63,24 +61,15 @@ def kill(process_id):
     until(lambda: not process.is_running() or process.status() == psutil.STATUS_ZOMBIE)
 
 
-def items_of(batch, chosen):
-    """Some of a batch's items, without what depends on how they were drawn."""
-    fields = dataclasses.asdict(batch)
-    state = pytree.tree_map(lambda x: x[chosen], fields.pop("state", ()))
-    del fields["idxs"], fields["per_weights"], fields["ck"]
-    index = (slice(None), chosen) if isinstance(batch, SequenceBatch) else chosen
-    return pytree.tree_map(lambda x: x[index], fields), state
-
-
 @pytest.mark.parametrize(
     ("autoreset", "sequences"), [("same_step", None), ("next_step", Sequences(4, 2, 1))]
 )
 def test_every_item_equals_that_of_a_local_buffer_of_its_writer(autoreset, sequences):
     options = {"num_proc": 2, "autoreset": autoreset, "sequences": sequences, "gamma": 0.9}
     options |= {"n_step": 3, "frame_stack": {"pixels": 3}}
-    twins = [PERBuffer(80, **options) for _ in range(3)]
+    twins = [PERBuffer(120, **options) for _ in range(3)]
     worlds = [World(np.random.default_rng(i), 2, autoreset, 3, 0.1) for i in range(3)]
-    factory = PERBuffer.create_factory(240, seed=0, **options)
+    factory = PERBuffer.create_factory(360, seed=0, **options)
     with sharded(factory, writers=3, shards=2, chunk_rows=3) as buffer:
         writers = [buffer.writer(index) for index in range(3)]
         for row, (writer, twin, world) in itertools.product(range(59), zip(writers, twins, worlds)):
@@ -94,14 +83,13 @@ def test_every_item_equals_that_of_a_local_buffer_of_its_writer(autoreset, seque
         buffer.sync()
         assert len(buffer) == sum(map(len, twins))
 
-        seen = set()
+        items = [twin.get(twin.item_ids()) for twin in twins]
+        expected = items[0].cat(items)
+        places, seen = {key: i for i, key in enumerate(key_of(expected))}, set()
         for batch in buffer.generate_batches(3, 600):
             seen |= set(batch.idxs.tolist())
-            for lane, twin in enumerate(twins):
-                own = torch.from_numpy(lanes_of(batch.idxs.numpy()) == lane)
-                expected = twin.get(batch.idxs[own] - (lane << LANE_SHIFT))
-                assert_same(items_of(batch, own), items_of(expected, slice(None)))
-        assert len(seen) == buffer.num_items == sum(twin.num_items for twin in twins)
+            assert_same_items(batch, expected[[places[key] for key in key_of(batch)]])
+        assert len(seen) == buffer.num_items == len(places) == sum(one.num_items for one in twins)
 
         errors = torch.zeros((4, 600) if sequences else 600)
         errors[..., batch.idxs == batch.idxs[0]] = 1e12
@@ -114,12 +102,13 @@ def test_every_item_equals_that_of_a_local_buffer_of_its_writer(autoreset, seque
 def unequal():
     """Writers of 10, 20 and 30 steps on two shards, and the error that each step is given."""
     options = {"alpha": 1.0, "beta": 1.0, "cmin": 3, "eta_schedule": "constant"}
+    options |= {"window_base": "fill"}
     factory = EREBuffer.create_factory(300, **PLAIN, **options)
     with sharded(factory, writers=3, shards=2) as buffer:
         with pytest.raises(ValueError, match="check can_sample"):
             buffer.sample(1)
-        for lane in range(3):
-            add_steps(buffer.writer(lane), 100 * lane, 110 * lane + 10)
+        for index in range(3):
+            add_steps(buffer.writer(index), 100 * index, 110 * index + 10)
         buffer.update_storage_parameter("eta", 1.0)
         ids = ids_by_obs(buffer)
         errors = {t: (1 + t % 5) * (1, 12, 3)[t // 100] for t in ids}
@@ -134,6 +123,24 @@ def test_draws_follow_the_priorities_across_shards_of_unequal_mass(unequal):
     obs, _ = draw(buffer, 400)
     assert fits(obs, errors)
     assert not fits(obs, {t: error * (1 if t // 100 == 1 else 2) for t, error in errors.items()})
+
+
+def test_any_slice_of_a_batch_is_a_fair_sample(unequal):
+    buffer, errors = unequal
+    buffer.update_storage_parameter("eta", 1.0)
+    batches = list(buffer.generate_batches(600, 50))
+    for part in slice(10), slice(-10, None):
+        assert fits(torch.cat([batch[part].obs for batch in batches]).long(), errors)
+
+
+def test_a_view_reaches_the_shards_and_prefetched_batches_of_another_are_dropped(unequal):
+    buffer, _ = unequal
+    for view, longest in (None, 1), (Transitions(3), 3), (Transitions(2), 2), (None, 1):
+        for batch in buffer.sample(50, view), *buffer.generate_batches(2, 50, view=view):
+            assert batch.n_step.max() == longest
+            assert torch.equal(batch.next_obs, batch.obs + batch.n_step)
+    with pytest.raises(ValueError, match="view must be"):
+        buffer.sample(5, Transitions)
 
 
 def test_weights_are_the_inverse_of_the_real_probabilities(unequal):
@@ -151,12 +158,12 @@ def test_weights_are_the_inverse_of_the_real_probabilities(unequal):
 def test_weights_use_the_split_that_was_made_although_the_masses_moved(unequal, monkeypatch):
     buffer, errors = unequal
     buffer.update_storage_parameter("eta", 1.0)
-    exchange = buffer._sampler.exchange
+    exchange = buffer._fetcher.exchange
 
     def with_stale_masses(*request):
         return [reply._replace(masses=np.ones_like(reply.masses)) for reply in exchange(*request)]
 
-    monkeypatch.setattr(buffer._sampler, "exchange", with_stale_masses)
+    monkeypatch.setattr(buffer._fetcher, "exchange", with_stale_masses)
     batches = list(buffer.generate_batches(200, 50))
     totals = [sum(e for t, e in errors.items() if t // 100 % 2 == shard) for shard in (0, 1)]
     real = {t: error / totals[t // 100 % 2] for t, error in errors.items()}
@@ -166,14 +173,14 @@ def test_weights_use_the_split_that_was_made_although_the_masses_moved(unequal, 
 
 
 @pytest.mark.parametrize("alpha", [1.0, 0.5])
-def test_ere_draws_from_the_same_share_of_each_writers_newest_steps(unequal, alpha):
+def test_ere_draws_from_the_same_share_of_each_shards_newest_steps(unequal, alpha):
     buffer, errors = unequal
     buffer.update_storage_parameter("eta", 0.31 ** (1 / 500))  # batch 1 of 2 keeps 31%
     buffer.update_storage_parameter("alpha", alpha)
     batches = list(buffer.generate_batches(2, 50, num_epochs=100))
     buffer.update_storage_parameter("alpha", 1.0)
     assert [batch.ck for batch in batches] == [60, 18] * 100
-    recent = {t: e**alpha for t, e in errors.items() if t % 100 >= 7 * (t // 100 + 1)}
+    recent = {t: e**alpha for t, e in errors.items() if 114 <= t < 200 or t >= 218}
     assert fits(torch.cat([batch.obs for batch in batches[1::2]]).long(), recent)
     walk = [buffer.sample(1).ck for _ in range(200)]
     assert walk == sorted(walk, reverse=True) and walk[0] > walk[-1]
@@ -190,10 +197,31 @@ def test_bad_input_raises_for_the_side_that_gave_it(unequal):
     writer.add([0.0], [0], [1.0], [0.0], [False], [False])
     with pytest.raises(ValueError, match="action has shape"):
         writer.add([1.0], [0, 0], [2.0], [0.0], [False], [False])
-    with pytest.raises(ValueError, match="refused: obs is not the previous next_obs"):
+    with pytest.raises(ValueError, match="obs is not the previous next_obs"):
         add_steps(writer, 5, 6)
     buffer.sync()
     assert len(buffer) == 60
+
+
+def test_on_a_cluster_a_shard_asks_for_a_cpu_and_stays_off_a_head_without_one(monkeypatch):
+    """The private Ray stands in for such a head, before the autoscaler has added a node."""
+    monkeypatch.setattr(ray, "cluster_resources", dict)
+    before, asked, kill = set(ray._private.state.actors()), [], ray.kill
+
+    def look_and_kill(actor):
+        (new,) = set(ray._private.state.actors()) - before
+        table = ray._private.state.state._connect_and_get_accessor().get_actor_info(actor._actor_id)
+        asked.append((ray._private.state.actors(new)["State"], table))
+        kill(actor)
+
+    monkeypatch.setattr(ray, "kill", look_and_kill)
+    with pytest.raises(TimeoutError, match="no free CPU"):
+        sharded(ReplayBuffer.create_factory(10, **PLAIN), writers=1, timeout=1)
+    ((state, table),) = asked
+    assert state == "PENDING_CREATION"
+    assert (
+        ray.core.generated.gcs_pb2.ActorTableData.FromString(table).required_resources["CPU"] == 1
+    )
 
 
 def test_a_rate_limit_holds_back_whichever_side_runs_ahead():
@@ -278,7 +306,7 @@ def test_a_killed_shard_comes_back_from_its_checkpoint_while_the_learner_goes_on
         buffer.sync()
         frozen.suspend()
         try:
-            buffer._sampler._patience = 1.0
+            buffer._fetcher._patience = 1.0
             assert buffer.sample(50).obs.min() >= 100
         finally:
             frozen.resume()

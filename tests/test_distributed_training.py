@@ -91,7 +91,7 @@ def test_a_run_stays_private_survives_kills_leaves_nothing_and_resumes(tmp_path)
     owed = int(learner["progress"]["updates_owed"])  # the signal may have cut a round short
     assert result["updates"] == learner["algorithm"]["_extra_state"]["num_updates"] + owed + 64
     assert sum(map(len, stored(run.folder))) >= before + 256
-    assert {lane.settings["window_base"] for lane in stored(run.folder)} == {"fill"}
+    assert {shard.settings["window_base"] for shard in stored(run.folder)} == {"fill"}
     assert "RAY_AUTH_TOKEN" not in os.environ and not ray.is_initialized()
 
 
@@ -101,11 +101,11 @@ def test_recurrent_sac_trains_on_sequences_from_an_actor(tmp_path, capsys):
         "sac", "Pendulum-v1", actors=1, recurrent=True, out=tmp_path, **QUICK, **options
     )
     assert train(settings)["updates"] == 16
-    (lane,) = stored(tmp_path)
-    assert len(lane) >= 384 and lane.sample(32).state[0].any()
-    assert lane.settings["window_base"] == "capacity"
+    (shard,) = stored(tmp_path)
+    assert len(shard) >= 384 and shard.sample(32).state[0].any()
+    assert shard.settings["window_base"] == "capacity"
     assert main(["inspect", str(tmp_path), "--plot", str(tmp_path / "chances.png")]) == 0
-    assert f"{len(lane)} of 1,000,000" in capsys.readouterr().out
+    assert f"{len(shard)} of 1,000,000" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -143,10 +143,10 @@ def test_a_ray_that_would_listen_on_the_network_is_stopped(monkeypatch):
 
 @slow
 def test_dqn_learns_across_two_nodes(tmp_path):
-    """The command joins by address a private cluster that has been given a second node."""
+    """The command joins by address a head with no CPUs, whose second node has four."""
     with connect():
         address = ray.get_runtime_context().gcs_address
-        options = {"node_ip_address": "127.0.0.1", "num_cpus": 0, "object_store_memory": 1 << 28}
+        options = {"node_ip_address": "127.0.0.1", "num_cpus": 4, "object_store_memory": 1 << 28}
         second = node.Node(parameter.RayParams(gcs_address=address, **options), head=False)
         try:
             arguments = "train dqn CartPole-v1 --actors 2 --shards 2 --steps 10000 --hidden 64 64 "
@@ -158,9 +158,8 @@ def test_dqn_learns_across_two_nodes(tmp_path):
         finally:
             second.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)
     assert all(cluster.is_loopback(host) for host, _ in sockets)
-    for kind in "Actor", "Shard":
-        assert len({a["Address"]["NodeID"] for a in actors if a["ActorClassName"] == kind}) == 2
-    assert all(len(lane) > 1000 for lane in stored(tmp_path))
+    assert [actor["Address"]["NodeID"] for actor in actors] == [second.node_id] * 4
+    assert all(len(shard) > 1000 for shard in stored(tmp_path))
     assert json.loads((tmp_path / "result.json").read_text())["steps"] >= 10_000
     returns = [row["eval_return"] for row in Run(tmp_path).read_metrics() if "eval_return" in row]
     assert statistics.fmean(returns[-3:]) > 100  # random play gets 22

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import storages
-from tests.formats import make_1
+from tests.formats import make_1, make_sharded_2
 from tests.formats.make_1 import BUFFERS, CASES, PICKLED, SHARDED
 from tests.helpers import fits
 
@@ -71,12 +71,13 @@ def only(transitions, keys):
     return {name: leaf[chosen] for name, leaf in transitions.items() if name != "weights"}
 
 
-def test_a_sharded_checkpoint_of_version_1_goes_on(tmp_path):
+@pytest.mark.parametrize("source", [SHARDED, make_sharded_2.FOLDER], ids=["1", "2"])
+def test_a_sharded_checkpoint_of_each_version_goes_on(source, tmp_path):
     pytest.importorskip("ray")
     from storages.distributed import connect
 
     saved, later = recorded(SHARDED / "saved.npz"), recorded(SHARDED / "later.npz")
-    folder = shutil.copytree(SHARDED / "checkpoint", tmp_path / "checkpoint")
+    folder = shutil.copytree(source / "checkpoint", tmp_path / "checkpoint")
     with connect():
         with make_1.open_sharded(folder) as sharded:
             assert len(sharded) == sharded.num_items == len(saved["keys"])

@@ -16,7 +16,6 @@ import psutil
 import ray
 from ray import _raylet
 from ray._private import node, ray_constants
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes the node loopback
@@ -24,6 +23,7 @@ _PRIVATE = {
     "RAY_AUTH_MODE": "token",  # loopback alone would let in this machine's other users
     "RAY_worker_niceness": "0",  # the learner waits for the workers, so they must not yield
 }
+_PRIVATE_MARK = "relive_private"  # a resource, by which any of its processes knows a private Ray
 
 
 @contextmanager
@@ -80,7 +80,8 @@ def _start_private(cleanup: ExitStack) -> None:
     # which asks the cloud providers' metadata addresses where it runs.
     with mock.patch.object(node.Node, "start_api_server"):
         # No CPUs means no idle workers: shards and actors reserve none.
-        ray.init("local", num_cpus=0, include_dashboard=False, logging_level=logging.ERROR)
+        options: Any = {"num_cpus": 0, "resources": {_PRIVATE_MARK: 1}}
+        ray.init("local", include_dashboard=False, logging_level=logging.ERROR, **options)
     started += set(this.children()) - others
 
     for host, port in set(listening([this, *_with_descendants(started)])) - their_sockets:
@@ -129,14 +130,16 @@ def _check_reachable(address: str) -> None:
         raise ConnectionError(f"no Ray answers at {address}: {error}") from None
 
 
-def spread(count: int) -> list[dict[str, Any]]:
-    """Ray's options for actors that go on the nodes in turn, and wait for no free CPU."""
-    nodes = sorted(one["NodeID"] for one in ray.nodes() if one["Alive"])
-    places = (
-        NodeAffinitySchedulingStrategy(nodes[i % len(nodes)], soft=True) for i in range(count)
-    )
-    # Ray would put an actor that reserves nothing at all on a random node.
-    return [{"num_cpus": 0, "memory": 1 << 20, "scheduling_strategy": place} for place in places]
+def reservation() -> dict[str, Any]:
+    """Ray's options for a shard or an actor: a CPU of its own, on the nodes in turn.
+
+    Ray's scheduler and autoscaler see only what is reserved. A private Ray offers no CPUs, so that
+    any number of actors start on one machine.
+    """
+    offered = ray.cluster_resources()
+    if _PRIVATE_MARK in offered and "CPU" not in offered:
+        return {"num_cpus": 0}
+    return {"num_cpus": 1, "scheduling_strategy": "SPREAD"}
 
 
 def result(reply: Any, timeout: float | None = None) -> Any:

@@ -4,15 +4,15 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from ray.exceptions import GetTimeoutError, RayActorError
 
 from storages.distributed.cluster import result
-from storages.distributed.messages import LIFE_SHIFT, NUM_LIVES, Orders, Reply, Status, Updates
-from storages.distributed.shard import Window
+from storages.distributed.messages import Orders, Reply, Request, Status, Updates
+
+NUM_LIVES = 2048  # that ids tell apart
 
 _LOGGER = logging.getLogger("storages.distributed")
 
@@ -20,44 +20,37 @@ _LOGGER = logging.getLogger("storages.distributed")
 class Link:
     """At most one message is on its way. One thread asks and listens; any may `report`."""
 
-    def __init__(self, index: int, shard: Any, num_lanes: int) -> None:
-        self.index, self.shard, self.num_lanes = index, shard, num_lanes
+    def __init__(self, shard: Any, writers: range) -> None:
+        self.shard, self.writers, self.index = shard, writers, writers.start
         self.status, self.is_up = Status(), True
         self.inserted = 0  # over all the shard's lives
-        self.num_lives = 0
+        self._num_lives = 0
         self._message: Any = None
         self._lock = threading.Lock()
         self._updates: list[tuple[np.ndarray, np.ndarray]] = []
 
     @property
-    def stamp(self) -> int:
-        """The bits that mark an id as drawn in the shard's present life."""
-        return (self.num_lives - 1) % NUM_LIVES << LIFE_SHIFT
+    def tag(self) -> int:
+        """What marks an id as drawn from this shard in its present life."""
+        return self.index * NUM_LIVES + self._num_lives % NUM_LIVES
 
-    def report(self, ids: np.ndarray, errors: np.ndarray) -> None:
-        """Queue errors for the next message. `ids` may hold other shards' ids as -1."""
+    def report(self, ids: np.ndarray, tags: np.ndarray, errors: np.ndarray) -> None:
+        """Queue for the next message the `[steps, N]` errors of the ids that have its tag."""
         with self._lock:
-            current = ids >> LIFE_SHIFT == self.stamp >> LIFE_SHIFT
-            if self.is_up and current.any():
-                self._updates.append((ids[current], errors[:, current]))
+            if self.is_up and len(own := np.flatnonzero(tags == self.tag)):
+                self._updates.append((ids[own], errors.take(own, 1)))
 
-    def ask(
-        self,
-        parameters: dict[str, Any],
-        room: float,
-        windows: Sequence[Window],
-        sizes: np.ndarray | None,
-    ) -> None:
+    def ask(self, parameters: dict[str, Any], room: float, request: Request) -> None:
         """Send a message. A shard that is down is only asked whether it is back."""
         if self._message is not None:
             return
         with self._lock:
-            queued, self._updates = self._updates, []
-        ids, errors = zip(*queued) if queued else ((), ())
-        updates = Updates(np.concatenate(ids), np.concatenate(errors, 1), len(ids)) if ids else None
+            queued, self._updates, updates = self._updates, [], None
+        if queued:
+            ids, errors = zip(*queued)
+            updates = Updates(np.concatenate(ids), np.concatenate(errors, 1), list(map(len, ids)))
         orders = Orders(self.status.life, updates, parameters, self.status.inserted + room)
-        request = (windows, sizes) if self.is_up else ((), None)
-        self._message = self.shard.exchange.remote(orders, *request)
+        self._message = self.shard.exchange.remote(orders, request if self.is_up else Request())
 
     def listen(self, deadline: float) -> Reply | None:
         """The answer to `ask`, or None from a shard that is or was down, which is not awaited."""
@@ -75,7 +68,7 @@ class Link:
             return None
         with self._lock:
             if reply.status.life != self.status.life:
-                self.num_lives += 1
+                self._num_lives += 1
                 self.status, self._updates = Status(), []
             self.inserted += reply.status.inserted - self.status.inserted
             self.status, self.is_up = reply.status, True

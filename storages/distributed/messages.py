@@ -1,26 +1,20 @@
-"""What writers, shards and the learner send each other, and how an id names its place."""
+"""What writers, shards and the learner send each other."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from storages.distributed.mixing import Items
+from storages.batch import Form
+from storages.distributed.chunks import Steps
 
-# From its highest bits, an id holds the life of its shard, its lane, and the lane's own id.
-LANE_SHIFT, LIFE_SHIFT = 40, 52
-MAX_LANES, NUM_LIVES = 1 << (LIFE_SHIFT - LANE_SHIFT), 1 << (63 - LIFE_SHIFT)
-
-
-def lanes_of(ids: np.ndarray) -> np.ndarray:
-    """The lane that holds each id."""
-    return (ids >> LANE_SHIFT) % MAX_LANES
+Round = tuple[int, int]  # batch k of K
 
 
 class Position(NamedTuple):
-    """A chunk's place in its lane. Later chunks compare greater."""
+    """A chunk's place among those of its writer's index. Later chunks compare greater."""
 
-    session: int = 0  # counts the lane's writers
-    nonce: int = 0  # tells two writers apart if a restored lane gives out a session twice
+    session: int = 0  # counts the writers that had this index
+    nonce: int = 0  # tells two writers apart if a restored shard gives out a session twice
     number: int = 0
 
     def following(self) -> "Position":
@@ -31,10 +25,9 @@ class Position(NamedTuple):
 class Chunk(NamedTuple):
     """Consecutive rows of one writer."""
 
-    lane: int
+    writer: int
     position: Position
-    rows: Any  # from `Rows.take`
-    resetting: np.ndarray  # the envs whose first row is a reset row
+    steps: Steps | None
     then_cut: bool
 
 
@@ -43,7 +36,7 @@ class Updates(NamedTuple):
 
     ids: np.ndarray  # [N]
     errors: np.ndarray  # [steps, N]
-    num_calls: int
+    counts: list[int]  # the ids of each call
 
 
 class Orders(NamedTuple):
@@ -55,6 +48,14 @@ class Orders(NamedTuple):
     allowance: float  # writers wait once the shard has stored this many transitions
 
 
+class Request(NamedTuple):
+    """Batches whose windows a shard weighs, and draws `counts` items from."""
+
+    rounds: tuple[Round, ...] = ()
+    counts: np.ndarray | None = None
+    view: Any = None
+
+
 class Status(NamedTuple):
     """A shard's counts. `life` is random, and new each time that the shard starts."""
 
@@ -62,15 +63,16 @@ class Status(NamedTuple):
     inserted: int = 0  # in this life
     num_steps: int = 0
     num_items: int = 0
-    schedules: dict[str, float] = {}  # noqa: RUF012  (sums over its lanes)
+    beta: float = 0.0
+    schedules: dict[str, float] = {}  # noqa: RUF012
 
 
 class Draws(NamedTuple):
     """A shard's part of several batches, one batch after another."""
 
-    items: Items
-    ids: np.ndarray
-    chances: np.ndarray  # of each id, in one draw from this shard
+    form: Form
+    leaves: list[np.ndarray]  # as bytes, which Ray sends without pickling them
+    chances: np.ndarray  # of each item, in one draw from this shard
 
 
 class Reply(NamedTuple):
@@ -78,6 +80,5 @@ class Reply(NamedTuple):
 
     status: Status
     masses: np.ndarray
-    window_sizes: np.ndarray
-    counts: np.ndarray
-    draws: Draws | None
+    cks: np.ndarray
+    draws: Draws | None  # None unless it could draw all that was asked for

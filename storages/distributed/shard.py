@@ -1,33 +1,22 @@
-"""A shard: the Ray actor that holds some of the lanes, and draws from them by their mass."""
+"""A shard: the Ray actor that holds one buffer, in which each of its writers owns some envs."""
 
 import functools
 import os
 import secrets
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from storages.distributed.lane import Lane, Recipe
-from storages.distributed.messages import (
-    LANE_SHIFT,
-    Chunk,
-    Draws,
-    Orders,
-    Position,
-    Reply,
-    Status,
-    lanes_of,
-)
-from storages.distributed.mixing import Items, interleave, split
-
-SCHEDULES = ("beta", "eta", "reward_gradient")
-Window = tuple[int, int]  # batch k of K
-
-_ID_IN_LANE = (1 << LANE_SHIFT) - 1
+from storages.batch import flatten_batch
+from storages.distributed.checkpoints import Checkpoints, check_alike
+from storages.distributed.chunks import Steps, Tray
+from storages.distributed.messages import Chunk, Draws, Orders, Position, Reply, Request, Status
+from storages.distributed.recipe import SHARED_OUT, Recipe
+from storages.replay import ReplayBuffer
 
 
 class Shard:
@@ -36,34 +25,54 @@ class Shard:
     def __init__(
         self,
         recipe: Recipe,
-        indices: Sequence[int],
+        writers: range,
         folder: Path | None,
         checkpoint_seconds: float,
         allowance: float,
     ) -> None:
         _keep_freed_memory()
-        self._recipe, self._indices, self._folder = recipe, indices, folder
+        self._recipe, self._writers = recipe, writers
+        self._checkpoints = folder and Checkpoints(folder, recipe, writers)
         self._checkpoint_seconds, self._allowance = checkpoint_seconds, allowance
         self._life, self._inserted = 1 + secrets.randbits(62), 0
         self._parameters: dict[str, tuple[int, Any]] = {}
-        seed = recipe.options.get("seed")
-        self._generator = np.random.default_rng(None if seed is None else [seed, 1 + indices[0]])
+        self._positions = dict.fromkeys(writers, Position())  # of each writer's last chunk
+        self._tray = functools.lru_cache(4)(lambda rows, layout: Tray(recipe.options, rows))
         with suppress(ValueError, OSError, MemoryError):  # each call then raises it to its caller
-            self._lanes  # noqa: B018
+            self.buffer  # noqa: B018
         self._saved_at = time.monotonic()
 
     @functools.cached_property
-    def _lanes(self) -> dict[int, Lane]:
-        return {index: Lane(self._recipe, index, self._folder) for index in self._indices}
+    def buffer(self) -> ReplayBuffer[Any]:
+        """What the newest checkpoint holds, or else an empty buffer."""
+        if self._checkpoints and (restored := self._checkpoints.load()):
+            self._positions |= restored[1]
+            return restored[0]
+        return self._recipe.kind(**self._recipe.shard_options(self._writers))
 
-    def open(self, lane: int) -> Position:
-        """Start the session of a lane's new writer."""
-        return self._lanes[lane].open()
+    def open(self, writer: int) -> Position:
+        """Start a new writer's session, which ends that of the last one with this index."""
+        self.buffer.cut(self._recipe.env_ids(self._writers, writer))
+        self._positions[writer] = Position(
+            self._positions[writer].session + 1, secrets.randbits(32)
+        )
+        return self._positions[writer]
 
     def write(self, chunk: Chunk) -> bool:
-        """Store a chunk, and return whether its writer may go on."""
-        self._inserted += self._lanes[chunk.lane].write(chunk)
-        if self._folder and time.monotonic() - self._saved_at >= self._checkpoint_seconds:
+        """Store a chunk unless it was stored before, and return whether its writer may go on."""
+        buffer, (writer, position, steps, then_cut) = self.buffer, chunk
+        last, envs = self._positions[writer], np.array(self._recipe.env_ids(self._writers, writer))
+        if position[:2] < last[:2]:
+            raise ValueError(f"a newer writer {writer} has taken over; each needs its own index")
+        if position > last:
+            if position != last.following():  # a chunk is missing
+                buffer.cut(envs)
+            if steps:
+                self._store(steps, envs)
+            if then_cut:
+                buffer.cut(envs)
+            self._positions[writer] = position
+        if self._checkpoints and time.monotonic() - self._saved_at >= self._checkpoint_seconds:
             self.checkpoint()
         return self.has_room()
 
@@ -72,81 +81,67 @@ class Shard:
         return self._inserted < self._allowance
 
     def checkpoint(self) -> None:
-        """Save every lane."""
-        for lane in self._lanes.values():
-            lane.save()
+        """Save the buffer, together with the writers' positions."""
+        assert self._checkpoints
+        self._checkpoints.save(self.buffer, self._positions)
         self._saved_at = time.monotonic()
 
     def process_id(self) -> int:
         """The id of the shard's process, on its own machine."""
         return os.getpid()
 
-    def exchange(
-        self, orders: Orders, windows: Sequence[Window], sizes: np.ndarray | None
-    ) -> Reply:
-        """Follow the orders, weigh each window, and draw `sizes[b]` items from window b."""
+    def exchange(self, orders: Orders, request: Request) -> Reply:
+        """Follow the orders, weigh each batch's window, and draw from it."""
         self._follow(orders)
-        buffers = [lane.buffer for lane in self._lanes.values()]
-        cks = [[buffer.next_window(*window) for buffer in buffers] for window in windows]
-        weigh = functools.cache(lambda lane, ck: buffers[lane].mass(ck))
-        masses = np.array([[weigh(*pair) for pair in enumerate(row)] for row in cks])
-        masses = masses.reshape(len(windows), len(buffers))
-        counts, draws = np.zeros(masses.shape, np.int64), None
-        if sizes is not None:
-            counts = split(sizes, masses, self._generator)
-            draws = self._draw(cks, masses.sum(1), counts) if counts.any() else None
-        window_sizes = np.array([sum(row) for row in cks])
-        return Reply(self._status(buffers), masses.sum(1), window_sizes, counts.sum(1), draws)
+        buffer, draws = self.buffer, None
+        cks = [buffer.next_window(*one) for one in request.rounds]
+        masses = np.array(list(map(functools.cache(buffer.mass), cks)))
+        if request.counts is not None and request.counts.any() and buffer.can_sample:
+            draws = self._draw(cks, masses, request.counts, request.view)
+        counts = self._life, self._inserted, len(buffer), buffer.num_items
+        status = Status(*counts, buffer._sampler.beta(buffer._store), buffer._schedules())
+        return Reply(status, masses, np.array(cks, np.int64), draws)
+
+    def _store(self, steps: Steps, envs: np.ndarray) -> None:
+        buffer, store = self.buffer, self.buffer._store
+        check_alike([store.payload.schema if store.payload else steps.schema, steps.schema])
+        num_added, returns = buffer.num_added, store.returns
+        layout = repr([nest.to_json() for nest in steps.schema.nests])
+        for own, are_first, columns in self._tray(steps.chunk_rows, layout).unpack(steps):
+            buffer.cut(envs[own[are_first]])  # it may no longer hold the obs that would show a gap
+            buffer.extend(**columns, env_ids=envs[own])
+        store.returns = returns + steps.returns  # only a writer sees its dropped steps
+        self._inserted += buffer.num_added - num_added
 
     def _follow(self, orders: Orders) -> None:
-        for name, setting in orders.parameters.items():
-            if self._parameters.get(name) != setting:
-                self._parameters[name] = setting
-                for lane in self._lanes.values():
-                    lane.buffer.update_storage_parameter(name, setting[1])
+        for name, (times_set, value) in orders.parameters.items():
+            if self._parameters.get(name) != (times_set, value):
+                self._parameters[name] = times_set, value
+                own = value * len(self._writers) if name in SHARED_OUT else value
+                self.buffer.update_storage_parameter(name, own)
         if orders.life != self._life:  # ids have rewound since, and may now be other items'
             return
         self._allowance = orders.allowance
         if orders.updates:
-            ids, errors, num_calls = orders.updates
-            lanes = lanes_of(ids)
-            for index in np.unique(lanes).tolist():
-                chosen = lanes == index
-                own = errors[:, chosen] if len(errors) > 1 else errors[0, chosen]
-                buffer: Any = self._lanes[index].buffer
-                buffer.fade_max_priority(num_calls - 1)
-                buffer.update_priorities(ids[chosen] & _ID_IN_LANE, own)
+            ids, errors, counts = orders.updates
+            errors = errors if len(errors) > 1 else errors[0]
+            for count, stop in zip(counts, np.cumsum(counts).tolist()):  # each fades the maximum
+                call = slice(stop - count, stop)
+                self.buffer.update_priorities(ids[call].copy(), errors[..., call].copy())
 
-    def _draw(self, cks: list[list[int]], totals: np.ndarray, counts: np.ndarray) -> Draws:
-        """Each lane is read once for all the batches."""
-        owners = np.tile(np.arange(len(self._lanes)), len(counts)).repeat(counts.ravel())
-        ids, masses = np.empty(len(owners), np.int64), np.empty(len(owners))
-        parts, places = [], []
-        for column, (index, lane) in enumerate(self._lanes.items()):
-            asked = zip(cks, counts[:, column].tolist())
-            if drawn := [lane.buffer.draw(row[column], count) for row, count in asked if count]:
-                own_ids, own_masses = map(np.concatenate, zip(*drawn))
-                where = np.flatnonzero(owners == column)
-                ids[where], masses[where] = own_ids | index << LANE_SHIFT, own_masses
-                batch = lane.buffer.get(np.resize(own_ids, _rounded_up(len(own_ids))))
-                parts.append(Items.of(batch, len(own_ids)))
-                places.append(where)
-        return Draws(interleave(parts, places), ids, masses / totals.repeat(counts.sum(1)))
-
-    def _status(self, buffers: Sequence[Any]) -> Status:
-        names = [name for name in SCHEDULES if hasattr(buffers[0], name)]
-        return Status(
-            self._life,
-            self._inserted,
-            sum(map(len, buffers)),
-            sum(buffer.num_items for buffer in buffers),
-            {name: sum(getattr(buffer, name) for buffer in buffers) for name in names},
-        )
+    def _draw(self, cks: list[int], totals: np.ndarray, counts: np.ndarray, view: Any) -> Draws:
+        """The buffer is read once for all the batches."""
+        drawn = [self.buffer.draw(ck, count) for ck, count in zip(cks, counts.tolist()) if count]
+        ids, masses = map(np.concatenate, zip(*drawn))
+        batch = self.buffer.get(np.resize(ids, _rounded_up(len(ids))), view)
+        form, leaves = flatten_batch(batch)
+        as_bytes = [leaf.reshape(-1).contiguous().view(torch.uint8).numpy() for leaf in leaves]
+        return Draws(form, as_bytes, masses / totals.repeat(counts))
 
 
 def _rounded_up(count: int) -> int:
-    """At most an eighth more. A buffer keeps its scratch memory for only a few batch sizes."""
-    unit = 1 << max(0, count.bit_length() - 4)
+    """At most a sixteenth more. Scratch memory is kept for only a few batch sizes."""
+    unit = 1 << max(0, count.bit_length() - 5)
     return count + -count % unit
 
 

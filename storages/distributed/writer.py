@@ -6,12 +6,9 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
+from storages.distributed.chunks import Tray
 from storages.distributed.cluster import result
-from storages.distributed.lane import Recipe
 from storages.distributed.messages import Chunk, Position
-from storages.distributed.rows import NO_ROWS, Rows
 
 MAX_UNANSWERED = 2  # chunks on their way, for each writer
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.1
@@ -21,22 +18,22 @@ class Writer:
     """Adds one actor's steps. Get it from `ShardedBuffer.writer`, and pass it to any Ray process.
 
     A call waits while the rate limit holds, or while the shard is down and the queue is full.
-    Wrong fields, shapes and dtypes raise at once. What only the shard can see, such as a gap,
-    raises from a later call: that chunk is not stored, and the trajectories are cut there.
+    Bad input raises at once, and stores nothing. Only fields that are unlike another writer's
+    raise from a later call.
     """
 
-    def __init__(self, shard: Any, lane: int, recipe: Recipe, chunk_rows: int) -> None:
-        self._arguments = shard, lane, recipe, chunk_rows
-        self._lane, self._options, self._chunk_rows = lane, recipe.options, chunk_rows
+    def __init__(self, shard: Any, index: int, options: Mapping[str, Any], chunk_rows: int) -> None:
+        self._arguments = shard, index, options, chunk_rows
+        self._index, self._options, self._chunk_rows = index, options, chunk_rows
         # Ray sends these again until a shard answers, and the shard ignores repeats.
         self._open, self._write, self._has_room = (
             method.options(max_task_retries=-1)
             for method in (shard.open, shard.write, shard.has_room)
         )
         self._lock = threading.Lock()
-        self._rows: Rows | None = None
+        self._tray: Tray | None = None  # the first row decides its size
+        self._num_unsent = 0
         self._position: Position | None = None
-        self._resetting = np.zeros(recipe.options["envs"].num_proc, bool)
         self._unanswered: deque[Any] = deque()
         self._is_held = False  # by the rate limit, as the shard last said
 
@@ -66,41 +63,43 @@ class Writer:
         extras: dict[str, Any] | None = None,
     ) -> None:
         """Copy in one time row, as a buffer's `add` does. A full chunk is sent."""
-        state = state if state is not None and self._options.get("sequences") else ()
-        values = obs, action, {} if extras is None else extras, state, next_obs
+        row = obs, action, next_obs, reward, terminated, truncated, info
         with self._lock:
-            rows = self._rows or Rows(self._options, values, self._chunk_rows)
-            rows.append(values, (reward, terminated, truncated, terminal), info)
-            self._rows = rows
-            if rows.is_full:
-                self._send(then_cut=False)
+            if self._tray is None:
+                probe = Tray(self._options, 1)
+                probe.add(*row, terminal=terminal, state=state, extras=extras)
+                self._chunk_rows = min(self._chunk_rows, probe.rows_that_fit())
+                self._tray = Tray(self._options, self._chunk_rows)
+            if self._num_unsent == self._chunk_rows:  # the last call failed to send them
+                self._send()
+            self._tray.add(*row, terminal=terminal, state=state, extras=extras)
+            self._num_unsent += 1
+            if self._num_unsent == self._chunk_rows:
+                self._send()
                 self._await(MAX_UNANSWERED - 1)
 
     def cut(self) -> None:
         """End every env's trajectory as a truncation would. Call it after `envs.reset()`."""
         with self._lock:
+            if self._tray is not None:
+                self._tray.cut()
             self._send(then_cut=True)
             self._await(MAX_UNANSWERED - 1)
 
     def flush(self) -> None:
         """Send the rows of an unfinished chunk, and wait until the shard has stored everything."""
         with self._lock:
-            if self._rows and self._rows.count:
+            if self._num_unsent:
                 self._await(MAX_UNANSWERED - 1)  # a limit that held at the last flush holds now
-                self._send(then_cut=False)
+                self._send()
             self._await(0, obeys_limit=False)
 
-    def _send(self, then_cut: bool) -> None:
-        rows = self._rows.take() if self._rows and self._rows.count else NO_ROWS
-        position = (self._position or result(self._open.remote(self._lane))).following()
-        chunk = Chunk(self._lane, position, rows, self._resetting, then_cut)
-        self._position = position
-        self._unanswered.append(self._write.remote(chunk))  # which copies the rows
-        if then_cut:
-            self._resetting = np.zeros_like(self._resetting)
-        elif self._options["envs"].autoreset == "next_step":
-            for ended in np.logical_or(rows["terminated"], rows["truncated"]):
-                self._resetting = ended & ~self._resetting
+    def _send(self, then_cut: bool = False) -> None:
+        self._position = (self._position or result(self._open.remote(self._index))).following()
+        steps = None if self._tray is None else self._tray.pack()
+        self._num_unsent = 0
+        chunk = Chunk(self._index, self._position, steps, then_cut)
+        self._unanswered.append(self._write.remote(chunk))  # which copies the steps
 
     def _await(self, most_unanswered: int, obeys_limit: bool = True) -> None:
         while len(self._unanswered) > most_unanswered:
