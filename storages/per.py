@@ -99,6 +99,13 @@ class PERBuffer(ReplayBuffer[Default]):
                 found *= self._sampler.masses(store, ids) ** (1 / self.alpha)
         return torch.from_numpy(found)
 
+    def _check_report(self, ids: np.ndarray, errors: Any) -> np.ndarray:
+        errors = super()._check_report(ids, errors)
+        largest = abs(errors).max(initial=0)
+        if self.alpha and largest + self._settings["epsilon"] > MAX_MASS ** min(1, 1 / self.alpha):
+            raise ValueError(f"errors as large as {largest} overflow at alpha={self.alpha}")
+        return errors
+
     def _schedules(self) -> dict[str, float]:
         return {"beta": self.beta} if self.alpha else {}
 

@@ -10,7 +10,7 @@ import torch
 from storages import checks
 from storages.samplers.given import Given
 from storages.samplers.recent import Recent
-from storages.samplers.sampler import Sampler, importance_weights
+from storages.samplers.sampler import Sampler, check_errors, importance_weights
 from storages.samplers.uniform import Uniform
 from storages.signatures import with_options_of
 from storages.source import Default, Other, Source, as_errors, as_item_ids
@@ -117,8 +117,7 @@ class ReplayBuffer(StepBuffer, Source[Default]):
         errors = as_errors(errors, len(ids), sequences and sequences.length)
         with self._guard.locked():
             if errors.ndim > 1:
-                by_step, errors = errors, np.empty(len(ids))
-                mix_errors(store.index, ids, by_step, sequences.priority_eta, errors)
+                errors = self._by_item(ids, errors)
             self._sampler.update(store, ids, errors)
 
     def update_storage_parameter(self, name: str, value: Any) -> None:
@@ -182,6 +181,18 @@ class ReplayBuffer(StepBuffer, Source[Default]):
             if self.num_items:
                 self._follower(self._store, self._store.item_ids())
         self._code |= code
+
+    def _check_report(self, ids: np.ndarray, errors: Any) -> np.ndarray:
+        errors = as_errors(errors, len(ids), self._sequences and self._sequences.length)
+        with self._guard.locked():
+            errors = errors if errors.ndim == 1 else self._by_item(ids, errors)
+            check_errors(self._store, ids, errors)
+        return errors
+
+    def _by_item(self, ids: np.ndarray, by_step: np.ndarray) -> np.ndarray:
+        errors = np.empty(len(ids))
+        mix_errors(self._store.index, ids, by_step, self._sequences.priority_eta, errors)
+        return errors
 
     def _schedules(self) -> dict[str, float]:
         return {}

@@ -65,6 +65,10 @@ class Source(Generic[Default]):
         """Batch k of `num_batches`."""
         raise NotImplementedError
 
+    def _check_report(self, ids: np.ndarray, errors: Any) -> np.ndarray:
+        """Raise as `update_priorities` would, but change nothing. Returns the errors."""
+        raise NotImplementedError
+
     def _schedules(self) -> dict[str, float]:
         """Those of beta, eta and reward_gradient that apply."""
         raise NotImplementedError
