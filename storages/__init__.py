@@ -5,6 +5,7 @@ from storages.columns import Ring
 from storages.episodes import EpisodeBuffer
 from storages.ere import EREBuffer
 from storages.files.archive import CheckpointError
+from storages.mixture import Mixture
 from storages.native.intrinsics import Random
 from storages.per import PERBuffer
 from storages.replay import ReplayBuffer
@@ -25,6 +26,7 @@ __all__ = [
     "EREBuffer",
     "EpisodeBuffer",
     "Location",
+    "Mixture",
     "PERBuffer",
     "Random",
     "Reader",
