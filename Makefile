@@ -3,7 +3,7 @@ BIN := .venv/bin
 .PHONY: demo test test-oldest lint peers test-pytorchrl
 
 demo: .venv/installed
-	$(BIN)/relive train sac Pendulum-v1 --buffer per-ere
+	$(BIN)/relive train sac Pendulum-v1 --buffer per-ere --capacity 15000
 
 test: .venv/installed
 	$(BIN)/python -m pytest

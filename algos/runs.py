@@ -184,11 +184,11 @@ class Run:
         return storages.load(path, settings.device, settings.storage_device, settings.scratch_dir)
 
     def buffer_files(self) -> list[Path]:
-        """The checkpoint's buffer, or with shards that of each actor."""
+        """The checkpoint's buffer, or that of each shard."""
         if not (learner := self.read_checkpoint()):
             raise FileNotFoundError(f"{self.folder} has no checkpoint, and so no buffer")
-        lanes = sorted(self.shards_folder.glob("*/*.relive"))
-        return lanes or [self._checkpoint / learner["buffer"]]
+        shards = sorted(self.shards_folder.glob("*/*.relive"))
+        return shards or [self._checkpoint / learner["buffer"]]
 
     def remove_buffers(self, but: str | None) -> None:
         """Delete the buffers of older checkpoints, and of those that a kill left unfinished."""

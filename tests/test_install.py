@@ -36,6 +36,7 @@ def test_the_installed_command_trains(source, tmp_path):
     call(*pip, "install", *offline, "--target", site, package)
 
     command = [site / "bin" / "relive", "train", "dqn", "CartPole-v1", "--steps", "10"]
+    command += ["--learning-starts", "5"]
     output = call(*command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
     assert "after 10 steps" in output and list(site.glob("storages/__pycache__/*.nbi"))
     assert (site / "storages" / "py.typed").exists() and not (site / "tests").exists()

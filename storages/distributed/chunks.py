@@ -60,7 +60,7 @@ class Tray(StepBuffer):
         if not store.payload or (is_held.any() and not len(rows)):
             return None
         self._num_sent, self._held = store.span.stop, rows[-1:, is_held]
-        arrays, returns = saved.arrays(store), store.returns
+        arrays, returns = saved.state(store)[1], store.returns
         store.collect_returns()
         tables = [arrays[name] for name in ("records", "first_obs", "states")]
         ids = [block for block in blocks if block.size]

@@ -105,7 +105,7 @@ class Fetcher:
         for own, its_chances, ck in zip(owners, chances, cks):
             batch = joiner.join(addresses, own, taken, (self.id_base, tags), ck)
             if beta and hasattr(batch, "per_weights"):
-                batch.per_weights = torch.from_numpy(importance_weights(its_chances, beta))
+                batch.per_weights = torch.from_numpy(importance_weights(its_chances, beta)).float()
             batches.append(batch if self._device.type == "cpu" else batch.to(self._device))
         return batches
 

@@ -60,7 +60,9 @@ class _Merged:
         steps["end"] = end = max(len(found), steps["num_added"], steps["num_ended"])
         steps["schema"] = steps["schema"] if end else {}
         steps |= {"start": end - num_live, "in_step": False}
-        steps["num_trajectories"] = int(self._cells["trajectory"].max(initial=0)) + 1
+        steps["num_owners"] = steps["num_first_obs"] = (
+            int(self._cells["trajectory"].max(initial=0)) + 1
+        )
         self._slots = np.arange(end - len(found), end) % store.slots
 
     def read_into(self, name: str, target: Any) -> None:

@@ -1,5 +1,7 @@
 """Padded, time-major sequences with their recurrent states."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
