@@ -1,6 +1,6 @@
 """Experience replay for PyTorch and gymnasium."""
 
-from storages.batch import BaseBatch, Batch, RolloutBatch, SequenceBatch, dim0_reshape
+from storages.batch import BaseBatch, Batch, RolloutBatch, SequenceBatch, WindowBatch, dim0_reshape
 from storages.columns import Ring
 from storages.episodes import EpisodeBuffer
 from storages.ere import EREBuffer
@@ -10,13 +10,15 @@ from storages.native.intrinsics import Random
 from storages.per import PERBuffer
 from storages.replay import ReplayBuffer
 from storages.rollouts import RolloutBuffer
-from storages.samplers.sampler import Sampler
+from storages.samplers.sampler import NothingToDraw, Sampler
 from storages.saving import load
 from storages.sequences import Sequences
 from storages.source import Source
 from storages.store.store import Location, Store
+from storages.views.hindsight import Hindsight
 from storages.views.reader import Draw, Reader, View
 from storages.views.transitions import Transitions
+from storages.views.windows import Window
 
 __all__ = [
     "BaseBatch",
@@ -25,8 +27,10 @@ __all__ = [
     "Draw",
     "EREBuffer",
     "EpisodeBuffer",
+    "Hindsight",
     "Location",
     "Mixture",
+    "NothingToDraw",
     "PERBuffer",
     "Random",
     "Reader",
@@ -41,6 +45,8 @@ __all__ = [
     "Store",
     "Transitions",
     "View",
+    "Window",
+    "WindowBatch",
     "dim0_reshape",
     "load",
 ]

@@ -217,6 +217,38 @@ class SequenceBatch(BaseBatch):
 
 @as_pytree
 @dataclass(eq=False)
+class WindowBatch(BaseBatch):
+    """B time-major windows of R = before + length + 1 rows. Row `before` is the drawn step.
+
+    A row is an observation and the step that leaves it, so a final observation has no step.
+    """
+
+    time_major = (
+        *("obs", "action", "extras", "reward", "terminated", "truncated"),
+        *("valid", "mask", "first", "last", "step_ids"),
+    )
+
+    obs: Any  # [R, B, ...], or with obs_at a row for each of its offsets
+    action: Any  # [R, B, ...]
+    extras: dict[str, Any]  # [R, B, ...]
+    reward: Tensor  # [R, B]
+    terminated: Tensor  # [R, B]; the step was terminated or terminal
+    truncated: Tensor  # [R, B]
+    valid: Tensor  # [R, B]; the row holds an observation
+    mask: Tensor  # [R, B]; the row holds a step
+    first: Tensor  # [R, B]; its observation starts a trajectory
+    last: Tensor  # [R, B]; its observation is the final one of a trajectory that is over
+    returns: Tensor  # [B]; the discounted sum over up to `length` steps from the drawn one
+    discount: Tensor  # [B]
+    n_step: Tensor  # [B]; the steps in that sum
+    per_weights: Tensor  # [B]
+    step_ids: Tensor  # [R, B], on the CPU; each row's step, or -1
+    idxs: Tensor  # [B], on the CPU
+    ck: int
+
+
+@as_pytree
+@dataclass(eq=False)
 class RolloutBatch(BaseBatch):
     """B steps of a rollout."""
 

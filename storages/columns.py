@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from storages import checks
-from storages.fields import Declaration, Field, declare, last_occurrences, row_numbers
+from storages.fields import Declaration, Field, declare, row_numbers
 from storages.files.archive import Archive, FilePath
 from storages.memory import budget
 from storages.memory.blocks import Layout
-from storages.memory.copies import NOWHERE, Move, Tables, as_table
+from storages.memory.copies import Move, Tables, as_table
 from storages.memory.host import Gather, HostMemory
 from storages.saving import Saveable
 from storages.store.schema import with_defaults
@@ -154,9 +154,9 @@ class Ring(Saveable):
         """Rewrite one column at these rows. Of duplicate rows the last wins."""
         with self._guard.locked():
             column, slots = self._column(name), self._slots(indices)
-            block, flat = column.stage(values, slots.shape), slots.ravel()
+            block = column.stage(values, slots.shape)
             self._memory.before_writing()
-            column.write(block, np.where(last_occurrences(flat), flat, NOWHERE)[None])
+            column.write(block, slots.reshape(1, -1))
 
     def reset(self) -> None:
         """Forget every row, and keep the columns."""

@@ -236,13 +236,6 @@ def as_ids(name: str, value: Any) -> np.ndarray:
     return np.asarray(ids, np.int64, "C")
 
 
-def last_occurrences(ids: np.ndarray) -> np.ndarray:
-    """Whether each id is the last of its duplicates. Writes to one place have no order on a GPU."""
-    is_last = np.zeros(len(ids), bool)
-    is_last[~np.unique(ids[::-1], return_index=True)[1]] = True
-    return is_last
-
-
 def row_numbers(indices: Any, count: int) -> np.ndarray:
     """An int, slice or array of rows among `count`, where 0 is the oldest and -1 the newest."""
     if isinstance(indices, slice):

@@ -14,6 +14,7 @@ from storages import checks
 from storages.batch import ID_FIELDS, Form, flatten_batch
 from storages.fields import as_array, as_ids
 from storages.mixing import Joiner, deal, places_in_cat, tag
+from storages.samplers.sampler import NothingToDraw
 from storages.sharing import Guard
 from storages.source import Default, Source, as_errors, as_item_ids
 
@@ -39,7 +40,7 @@ class Mixture(Source[Default]):
         if not self.buffers or not all(isinstance(one, Source) for one in self.buffers):
             raise ValueError(f"buffers must be a list of replay buffers, got {buffers!r}")
         checks.alike(_UNLIKE, [_describe(buffer) for buffer in self.buffers])
-        self._guard = Guard(None if seed is None else checks.integer("seed", seed, low=0))
+        self._guard = Guard(seed)
         self._joiner = functools.lru_cache(8)(_host_joiner)
         self.shares = shares
 
@@ -96,7 +97,7 @@ class Mixture(Source[Default]):
     @property
     def can_sample(self) -> bool:
         """Whether a buffer that has a share can be drawn from."""
-        return any(self._live_shares())
+        return any(self._live(self._shares))
 
     def update_priorities(self, idxs: Any, errors: Any) -> None:
         """Pass each error to its item's buffer. A bad report changes nothing in any of them."""
@@ -121,13 +122,20 @@ class Mixture(Source[Default]):
             buffer.set_values(name, own_ids, values[np.flatnonzero(known)[places]])
 
     def _sample(self, batch_size: int, view: Any, k: int, num_batches: int) -> Any:
-        drawn, masses, sizes = _plan(self._live_shares(), batch_size)
+        return self._mix(self._shares, batch_size, (view, k, num_batches))
+
+    def _mix(self, shares: tuple[float, ...], batch_size: int, request: tuple[Any, ...]) -> Any:
+        drawn, masses, sizes = _plan(shares := self._live(shares), batch_size)
         with self._guard.locked():  # never held while a buffer is called, or a fork could hang
             owners, counts = deal(batch_size, masses, self._guard.random)
-        batches = [
-            self.buffers[index]._sample(max(size, count), view, k, num_batches)
-            for index, size, count in zip(drawn.tolist(), sizes, counts.tolist())
-        ]
+        batches = []
+        for index, size, count in zip(drawn.tolist(), sizes, counts.tolist()):
+            try:
+                batches.append(self.buffers[index]._sample(max(size, count), *request))
+            except NothingToDraw:  # to this view, the buffer is empty
+                if len(drawn) == 1:
+                    raise
+                return self._mix((*shares[:index], 0, *shares[index + 1 :]), batch_size, request)
         forms, leaves = zip(*map(flatten_batch, batches))
         tags, tensors = (len(self.buffers), drawn), list(chain.from_iterable(leaves))
         joiner = self._joiner(forms, batch_size)
@@ -138,8 +146,8 @@ class Mixture(Source[Default]):
         with self._guard.locked():
             return joiner.join(addresses, owners, taken, tags, ck)
 
-    def _live_shares(self) -> tuple[float, ...]:
-        pairs = zip(self.buffers, self._shares)
+    def _live(self, shares: tuple[float, ...]) -> tuple[float, ...]:
+        pairs = zip(self.buffers, shares)
         return tuple([share if share and buffer.can_sample else 0.0 for buffer, share in pairs])
 
     def _split(self, ids: np.ndarray) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
@@ -172,7 +180,7 @@ def _plan(shares: tuple[float, ...], batch_size: int) -> tuple[np.ndarray, np.nd
     A buffer is always asked for that many, so that its plans and prefetched batches stay of use.
     """
     if not any(shares):
-        raise ValueError("no buffer with a share holds anything yet; check can_sample first")
+        raise NothingToDraw("no buffer with a share holds anything yet; check can_sample first")
     drawn = np.flatnonzero(shares)
     masses = np.take(shares, drawn) / sum(shares)
     return drawn, masses, [max(1, math.ceil(round(mass * batch_size, 6))) for mass in masses]

@@ -23,6 +23,7 @@ class PEROptions(ReplayOptions[Default], total=False):
 
     beta: float
     epsilon: float
+    min_priority: float
     default_error: float | None
     anneal_steps: int | None
 
@@ -36,6 +37,7 @@ class PERBuffer(ReplayBuffer[Default]):
         alpha: How much priorities count. At 0 the draws are uniform, and none are kept.
         beta: How much of the bias the weights correct.
         epsilon: Keeps an item with no error drawable.
+        min_priority: No priority is lower. LAP is `alpha=0.4, beta=0, min_priority=1`.
         default_error: The error of a new item. Without it, a new item gets the running maximum.
         anneal_steps: Beta rises to 1 over this many added transitions.
 
@@ -54,6 +56,7 @@ class PERBuffer(ReplayBuffer[Default]):
         alpha: float = 0.6,
         beta: float = 0.4,
         epsilon: float = 1e-6,
+        min_priority: float = 0.0,
         default_error: float | None = None,
         anneal_steps: int | None = None,
         **options: Unpack[ReplayOptions[Default]],
@@ -66,11 +69,11 @@ class PERBuffer(ReplayBuffer[Default]):
             )
         if anneal_steps is not None:
             anneal_steps = checks.integer("anneal_steps", anneal_steps)
-        self._settings.update(
-            epsilon=epsilon, default_error=default_error, anneal_steps=anneal_steps
-        )
-        default = 0 if default_error is None else default_error + epsilon
-        self._rule = np.array([(0, epsilon, default, 1)], RULE)
+        least = checks.number("min_priority", min_priority, 0, _MAX_ERROR)
+        self._settings |= {"epsilon": epsilon, "min_priority": least}
+        self._settings |= {"default_error": default_error, "anneal_steps": anneal_steps}
+        default = 0 if default_error is None else max(default_error + epsilon, least)
+        self._rule = np.array([(0, epsilon, least, default, max(1, least))], RULE)
         self._set_beta(beta)
         self._set_alpha(alpha)
 
@@ -90,7 +93,7 @@ class PERBuffer(ReplayBuffer[Default]):
         return super().nbytes + (sampler.tree.nbytes if isinstance(sampler, Prioritized) else 0)
 
     def priorities(self, idxs: Any) -> torch.Tensor:
-        """`|error| + epsilon` for each id, or 0 for a dead one. At `alpha=0` every item has 1."""
+        """The priority of each id, or 0 for a dead one. At `alpha=0` every item has 1."""
         ids, store = self._ids(idxs), self._store
         with self._guard.locked():
             store.check_given_out(ids)
@@ -99,12 +102,10 @@ class PERBuffer(ReplayBuffer[Default]):
                 found *= self._sampler.masses(store, ids) ** (1 / self.alpha)
         return torch.from_numpy(found)
 
-    def _check_report(self, ids: np.ndarray, errors: Any) -> np.ndarray:
-        errors = super()._check_report(ids, errors)
+    def _check_sizes(self, errors: np.ndarray) -> None:
         largest = abs(errors).max(initial=0)
         if self.alpha and largest + self._settings["epsilon"] > MAX_MASS ** min(1, 1 / self.alpha):
             raise ValueError(f"errors as large as {largest} overflow at alpha={self.alpha}")
-        return errors
 
     def _schedules(self) -> dict[str, float]:
         return {"beta": self.beta} if self.alpha else {}
@@ -119,7 +120,7 @@ class PERBuffer(ReplayBuffer[Default]):
     def _set_alpha(self, alpha: Any) -> None:
         """Change the exponent of every mass, in O(N)."""
         alpha, ids = checks.number("alpha", alpha, low=0), self._store.item_ids()
-        old_alpha, _, default, max_priority = self._rule.item()
+        old_alpha, _, _, default, max_priority = self._rule.item()
         if old_alpha:
             priorities = self._sampler.masses(self._store, ids) ** (1 / old_alpha)
         else:

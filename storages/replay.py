@@ -1,7 +1,8 @@
 """Replay: a store, a sampler and a view, put together."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
 import numpy as np
@@ -10,14 +11,22 @@ import torch
 from storages import checks
 from storages.samplers.given import Given
 from storages.samplers.recent import Recent
-from storages.samplers.sampler import Sampler, check_errors, importance_weights
+from storages.samplers.sampler import (
+    NothingToDraw,
+    Sampler,
+    check_errors,
+    draw_accepted,
+    importance_weights,
+)
 from storages.samplers.uniform import Uniform
 from storages.signatures import with_options_of
 from storages.source import Default, Other, Source, as_errors, as_item_ids
 from storages.steps import StepBuffer, StoreOptions
+from storages.views.hindsight import Hindsight
 from storages.views.reader import Draw, View
 from storages.views.sequences import mix_errors
 from storages.views.transitions import Transitions
+from storages.views.windows import Window
 
 Buffer = TypeVar("Buffer", bound="ReplayBuffer[Any]")
 
@@ -110,7 +119,30 @@ class ReplayBuffer(StepBuffer, Source[Default]):
         ids, store = self._ids(idxs).copy(), self._store
         with self._guard.locked():
             store.check_items(ids)
-            return self._chosen(view).read(self._reader, Draw(ids, None, store.num_items))
+            if len(refused := ids[~self._accepted(view := self._chosen(view), ids)]):
+                raise ValueError(f"id {refused[0]} cannot be drawn: {view} does not accept it")
+            return view.read(self._reader, Draw(ids, None, store.num_items))
+
+    @overload
+    def epoch(self, batch_size: int, view: None = None) -> Iterator[Default]: ...
+    @overload
+    def epoch(self, batch_size: int, view: View[Other]) -> Iterator[Other]: ...
+    def epoch(self, batch_size: int, view: Any = None) -> Iterator[Any]:
+        """Yield each item that is stored now once, in random order, with weights of 1.
+
+        Items that die meanwhile are left out, so a batch may be smaller.
+        """
+        size, view = checks.integer("batch_size", batch_size), self._chosen(view)
+        with self._guard.locked():
+            ids = self._store.item_ids()
+            ids = ids[self._accepted(view, ids)]
+        batches = (self._read_living(part, view) for part in self._shuffled(ids, size))
+        return (batch for batch in batches if batch is not None)
+
+    def clear(self) -> None:
+        """Forget all steps. Ids are not used again, and the schedules go on."""
+        with self._guard.locked():
+            self._store.clear(self._follower)
 
     def update_priorities(self, idxs: Any, errors: Any) -> None:
         ids, store, sequences = self._ids(idxs), self._store, self._sequences
@@ -143,11 +175,11 @@ class ReplayBuffer(StepBuffer, Source[Default]):
             ck = checks.integer("ck", ck, 0, self.num_items)
             return self._sampler.mass(self._store, ck) if ck else 0.0
 
-    def draw(self, ck: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Draw ids from the `ck` newest items, and return them with their masses."""
+    def draw(self, ck: int, count: int, view: Any = None) -> tuple[np.ndarray, np.ndarray]:
+        """Draw ids that a view accepts from the `ck` newest items, and return their masses too."""
         with self._guard.locked():
             ck, count = checks.integer("ck", ck, 1, self.num_items), checks.integer("count", count)
-            ids, masses = self._sampler.draw(self._store, ck, count, self._guard.random)
+            ids, masses, _ = self._draw(ck, count, self._chosen(view))
         return ids, np.ones(count) if masses is None else masses
 
     def _sample(self, batch_size: int, view: Any, k: int, num_batches: int) -> Any:
@@ -155,18 +187,47 @@ class ReplayBuffer(StepBuffer, Source[Default]):
         with self._guard.locked():
             if not (ck := store.num_items):
                 what = "complete sequence" if self._sequences else "transition"
-                raise ValueError(f"the buffer holds no {what} yet; check can_sample first")
+                raise NothingToDraw(f"the buffer holds no {what} yet; check can_sample first")
             view = self._view if view is None else self._chosen(view)
             if recent:
                 ck = recent.next_ck(store, k, num_batches)
-            ids, masses = (sampler := self._sampler).draw(store, ck, batch_size, self._guard.random)
-            weights = None if masses is None else importance_weights(masses, sampler.beta(store))
+            if type(view) is Transitions:  # the usual case, spared a call
+                ids, masses = self._sampler.draw(store, ck, batch_size, self._guard.random)
+            else:
+                ids, masses, ck = self._draw(ck, batch_size, view)
+            weights = (
+                None if masses is None else importance_weights(masses, self._sampler.beta(store))
+            )
             batch = view.read(self._reader, Draw(ids, weights, ck))
             if type(view) is Transitions:
                 self._last_ids = batch.idxs, ids
             return batch
 
-    def _chosen(self, view: Any) -> View[Any]:
+    def _draw(self, ck: int, count: int, view: Any) -> tuple[np.ndarray, np.ndarray | None, int]:
+        arguments = self._store, ck, count, self._guard.random
+        if getattr(view, "accepts", None):
+            return draw_accepted(self._sampler, *arguments, partial(self._accepted, view))
+        ids, masses = self._sampler.draw(*arguments)
+        return ids, masses, ck
+
+    def _accepted(self, view: Any, ids: np.ndarray) -> np.ndarray:
+        if not (accepts := getattr(view, "accepts", None)):
+            return np.ones(len(ids), bool)
+        if (found := np.asarray(accepts(self._reader, ids))).shape != ids.shape:
+            raise ValueError(f"a view's accepts must give a bool for each id, got {found.shape}")
+        return found.astype(bool, copy=False)
+
+    def _read_living(self, ids: np.ndarray, view: Any) -> Any:
+        with self._guard.locked():
+            ids = ids[self._store.are_items(ids) & self._accepted(view, ids)]
+            return view.read(self._reader, Draw(ids, None, self.num_items)) if len(ids) else None
+
+    def _chosen(self, view: Any) -> Any:
+        if self._sequences and isinstance(view, Transitions | Window | Hindsight):
+            raise ValueError(
+                f"{type(view).__name__} starts at any step, but with sequences= only some are "
+                "items; leave that out, and use a Window"
+            )
         return self._view if view is None else checks.has_method("view", view, "read")
 
     def _use(self, **code: Any) -> None:
@@ -187,7 +248,15 @@ class ReplayBuffer(StepBuffer, Source[Default]):
         with self._guard.locked():
             errors = errors if errors.ndim == 1 else self._by_item(ids, errors)
             check_errors(self._store, ids, errors)
+        self._check_sizes(errors)
         return errors
+
+    def _check_sizes(self, errors: np.ndarray) -> None:
+        """Raise for finite errors that the sampler cannot take."""
+
+    def _reporter(self, errors: np.ndarray) -> Callable[[np.ndarray], None]:
+        self._check_sizes(errors)
+        return lambda ids: self._sampler.update(self._store, ids, errors)
 
     def _by_item(self, ids: np.ndarray, by_step: np.ndarray) -> np.ndarray:
         errors = np.empty(len(ids))

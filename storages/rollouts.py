@@ -47,6 +47,8 @@ class RolloutBuffer(StepBuffer):
             raise ValueError(
                 "a rollout has no n_step and no sequences; gae_lambda sets its horizon"
             )
+        if self._store.reward_shape:
+            raise ValueError("a rollout needs one reward a step, so fields cannot declare reward")
         self._settings["gae_lambda"] = checks.number("gae_lambda", gae_lambda, 0, 1)
         self._estimates = np.zeros((self.size, self.num_proc, 4), np.float32)
         self._has_advantages = False
@@ -121,7 +123,7 @@ class RolloutBuffer(StepBuffer):
             if not self._has_advantages or self._store.span != span:
                 raise ValueError("the rollout changed while its batches were being read")
             gather, outlet, columns, unused = self._reader.plan(_plan, len(ids))
-            plan_rows(1, self._store.index, ids, 0, columns, gather.refs, unused)
+            plan_rows(1, self._store.index, ids, 0, False, columns, gather.refs, unused)
             block, estimates = (
                 outlet.lend(),
                 self._estimates.reshape(-1, 4).take(ids - span.start, 0),

@@ -62,7 +62,7 @@ class Saveable:
             cls._saved_as = cls._classes[cls.__name__] = cls
 
     def __init__(self, seed: Any, device: Any, storage_device: Any, scratch_dir: Any) -> None:
-        self._guard = Guard(None if seed is None else checks.integer("seed", seed, low=0))
+        self._guard = Guard(seed)
         self._placement = check_placement(device, storage_device, scratch_dir)
         self._memory = choose_memory(self._placement["storage_device"], scratch_dir)
         self._settings, self._code = {}, {}
@@ -76,6 +76,10 @@ class Saveable:
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments as plain values, apart from seed, placement and code."""
         return dict(self._settings)
+
+    def reseed(self, seed: int | None) -> None:
+        """Restart the random generator, as a new buffer with this seed would have it."""
+        self._guard.reseed(seed)
 
     def save(self, path: FilePath) -> None:
         """Replace the file at `path` atomically. Other threads wait until it is written."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from storages import checks
 from storages.native.intrinsics import Random
 
 _guards: weakref.WeakValueDictionary[int, "Guard"] = weakref.WeakValueDictionary()
@@ -17,8 +18,9 @@ class Guard:
     """A buffer's lock and its random generator."""
 
     def __init__(self, seed: int | None) -> None:
-        self.random, self.num_children = Random(seed), 0
+        self.random = Random(0)
         self._lock: Any = threading.RLock()  # unlike a plain lock, it knows its owner
+        self.reseed(seed)
         _guards[id(self)] = self
 
     def locked(self) -> Any:
@@ -29,6 +31,12 @@ class Guard:
                 "cannot call it; let a handler set a flag, and act on it between calls"
             )
         return self._lock
+
+    def reseed(self, seed: int | None) -> None:
+        """Start the random numbers anew."""
+        fresh = np.random.PCG64(None if seed is None else checks.integer("seed", seed, low=0))
+        with self.locked():
+            self.random.bit_generator.state, self.num_children = fresh.state, 0
 
     def branch(self, child: int) -> None:
         """Go on with random numbers of this child's own, which still follow from the seed."""

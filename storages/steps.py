@@ -1,6 +1,7 @@
 """The writing half of a buffer, which replay and rollout buffers share."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypedDict
 
 import numpy as np
@@ -15,6 +16,7 @@ from storages.sequences import Sequences
 from storages.signatures import unseen
 from storages.store import boundaries, index, saved
 from storages.store.envs import EnvShape, describe
+from storages.store.intake import copy_signal
 from storages.store.ledger import Spacing
 from storages.store.payload import stack_depths
 from storages.store.schema import NO_STATE, named_leaves, qualify
@@ -194,6 +196,7 @@ class StepBuffer(Saveable):
         state: Any = None,
         extras: dict[str, Any] | None = None,
         env_ids: Any = None,
+        errors: Any = None,
     ) -> None:
         """Copy in one time row, in O(num_proc log N). A call that raises stores nothing.
 
@@ -201,11 +204,13 @@ class StepBuffer(Saveable):
         bootstrapping although the episode goes on. `state` is the recurrent state before the
         step, which only a buffer of sequences keeps. `extras` holds further values of the step.
         With `env_ids`, the inputs' env axis runs over those envs, and the others wait.
+        `errors` gives the new transitions their first priorities.
         """
         signals = [reward, terminated, truncated, terminal]
         values = obs, action, extras, state, next_obs
         with self._guard.locked():
-            self._write_rows(None, values, signals, (info,), env_ids, None)
+            write = self._write_rows if errors is None else partial(self._write_rated, errors)
+            write(None, values, signals, (info,), env_ids, None)
 
     def extend(
         self,
@@ -222,6 +227,7 @@ class StepBuffer(Saveable):
         extras: dict[str, Any] | None = None,
         valid: Any = None,
         env_ids: Any = None,
+        errors: Any = None,
     ) -> None:
         """Like a loop of `add` over a leading time axis, but all rows are stored or none.
 
@@ -242,7 +248,8 @@ class StepBuffer(Saveable):
         if count:
             values = obs, action, extras, state, next_obs
             with self._guard.locked():
-                self._write_rows(count, values, signals, info, env_ids, valid)
+                write = self._write_rows if errors is None else partial(self._write_rated, errors)
+                write(count, values, signals, info, env_ids, valid)
         elif any(len(leaf) for leaf in named_leaves("obs", obs).values()):
             raise ValueError("reward has no rows, but obs has")
 
@@ -252,9 +259,9 @@ class StepBuffer(Saveable):
             self._store.cut(env_ids, self._follower)
 
     def set_values(self, name: str, idxs: Any, values: Any) -> None:
-        """Rewrite an extra of the steps `idxs`. Dead ids are ignored; the last duplicate wins."""
+        """Rewrite "reward" or an extra. Dead ids and -1 are ignored; the last duplicate wins."""
         with self._guard.locked():
-            self._store.rewrite(name, as_ids("idxs", idxs).reshape(-1), values)
+            self._store.rewrite(name, as_ids("idxs", idxs), values)
 
     def rewards(self, idxs: Any) -> np.ndarray:
         """The one-step reward of each id, in any shape, or 0 for an id that is no stored step."""
@@ -334,6 +341,24 @@ class StepBuffer(Saveable):
             state = NO_STATE
         values = obs, action, {} if extras is None else extras, state, next_obs
         self._store.write(self._follower, count, values, signals, infos, env_ids, valid)
+
+    def _write_rated(self, given: Any, count: int | None, *arguments: Any) -> None:
+        """`_write_rows`, for transitions that come with their errors."""
+        if self._sequences:
+            raise ValueError("errors= is for transitions, but this buffer's items are sequences")
+        envs, first = self._store.envs.subset(arguments[-2]), self.id_range.stop
+        errors = np.empty(self._store.envs._replace(num_proc=len(envs)).lead(count))
+        copy_signal("errors", errors, given)
+        if not np.isfinite(errors).all():
+            raise ValueError("errors must be finite, but some are NaN or infinite")
+        errors = errors.reshape(count or 1, -1)[:, envs.argsort()].ravel()  # in the order of ids
+        report = self._reporter(errors)
+        self._write_rows(count, *arguments)
+        report(np.arange(first, first + len(errors)))
+
+    def _reporter(self, errors: np.ndarray) -> Callable[[np.ndarray], None]:
+        """What takes these errors once their ids are known. It raises now if it cannot."""
+        raise ValueError(f"a {type(self).__name__} has no priorities, and takes no errors=")
 
     @classmethod
     def _arguments(cls, settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from storages import EREBuffer, PERBuffer, ReplayBuffer
 PER_ALPHA = 0.6
 
 _ERE_OPTIONS = {"eta", "cmin", "eta_schedule", "window_base"}
-_PER_OPTIONS = {"alpha", "beta", "epsilon", "default_error", "anneal_steps"}
+_PER_OPTIONS = {"alpha", "beta", "epsilon", "min_priority", "default_error", "anneal_steps"}
 
 
 def asks_for_per(options: Mapping[str, Any]) -> bool:

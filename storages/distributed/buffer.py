@@ -21,15 +21,12 @@ from storages.distributed.recipe import SHARED_OUT, Recipe
 from storages.distributed.shard import Shard
 from storages.distributed.writer import Writer
 from storages.files.archive import FilePath
+from storages.samplers.sampler import NONE_ACCEPTED, NothingToDraw
 from storages.source import Default, Source, as_errors, as_item_ids
 
 _FETCH_BYTES = 16 << 20  # larger messages are no faster
 _MAX_QUEUED_UPDATES = 256
 _POLL_SECONDS = 0.005
-
-
-class NothingToDraw(ValueError):
-    """Every shard is empty. That can follow `can_sample`, if a shard has restarted since."""
 
 
 class _Wish(NamedTuple):
@@ -231,7 +228,7 @@ class ShardedBuffer(Source[Default]):
 
     def _sample(self, batch_size: int, view: Any, k: int, num_batches: int) -> Any:
         """With a rate limit it waits for inserts, and so also for a first item."""
-        view = None if view is None else checks.has_method("view", view, "read")
+        view = None if view is None else self._model._chosen(view)
         with self._lock:
             recent = self._model._recent  # without it, every window is the whole buffer
             wish = _Wish(batch_size, view, *(recent.place(k, num_batches) if recent else (0, 1)))
@@ -261,8 +258,9 @@ class ShardedBuffer(Source[Default]):
         if self._ready and self._prefetch:
             self._coming = self._fetch(wish.later(len(self._ready)))
         elif not self._ready and not coming:
-            if all(link.is_up for link in self._links) and not (self._limit or self.can_sample):
-                raise NothingToDraw("the buffer holds nothing to draw; check can_sample first")
+            if self._fetcher.found_nothing and not self._limit:
+                empty = "the buffer holds nothing to draw; check can_sample first"
+                raise NothingToDraw(NONE_ACCEPTED if self.num_items else empty)
             self._pause(deadline, "no shard had anything to draw")
 
     def _fetch(self, wish: _Wish) -> Future[list[Any]]:

@@ -1,7 +1,7 @@
 """A writer's newest rows, in a small store of their own, whose arrays travel to the shard."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ class Steps(NamedTuple):
     store_index: Index
     tables: list[np.ndarray]  # the records, the first observations and the states
     ids: list[np.ndarray]  # blocks of `[rows, envs]`, in order
+    errors: np.ndarray  # by slot; NaN where none was given
     returns: np.ndarray  # of the episodes that ended, as `Store.returns`
 
 
@@ -39,7 +40,7 @@ class Tray(StepBuffer):
         intake = {name: options[name] for name in _INTAKE_OPTIONS if name in options}
         sequences = options.get("sequences") and Sequences(1)  # which keeps every step's state
         super().__init__(size=chunk_rows + 1, sequences=sequences, **intake)
-        self._num_sent = 0
+        self._num_sent, self._errors = 0, np.full(self._store.slots, np.nan)
         self._held = np.zeros((1, 0), np.int64)  # ids in the spare row, which is the oldest
 
     def rows_that_fit(self) -> int:
@@ -64,7 +65,13 @@ class Tray(StepBuffer):
         store.collect_returns()
         tables = [arrays[name] for name in ("records", "first_obs", "states")]
         ids = [block for block in blocks if block.size]
-        return Steps(self.size - 1, store.payload.schema, store.index, tables, ids, returns)
+        errors = self._errors
+        self._errors = np.full(store.slots, np.nan)
+        self._errors[self._held % store.slots] = errors[self._held % store.slots]
+        return Steps(self.size - 1, store.payload.schema, store.index, tables, ids, errors, returns)
+
+    def _reporter(self, errors: np.ndarray) -> Callable[[np.ndarray], None]:
+        return lambda ids: self._errors.put(ids % self._store.slots, errors)
 
     def unpack(self, steps: Steps) -> Iterator[tuple[np.ndarray, np.ndarray, dict[str, Any]]]:
         """Each block's envs, which of them start a trajectory, and its arguments of `extend`."""
@@ -78,6 +85,7 @@ class Tray(StepBuffer):
         for ids in steps.ids:
             columns = self.take_ids(ids)
             del columns["idxs"]
+            columns["errors"] = steps.errors[ids.ravel() % store.slots]
             if payload.has_states:
                 gather = Gather(self._reader, ["state"], ids.shape)
                 gather.refs[0] = ~store.index.cells["state"][ids.ravel() % store.slots]

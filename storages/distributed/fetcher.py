@@ -33,6 +33,7 @@ class Fetcher:
         self.id_base = len(links) * NUM_LIVES
         self.parameters: dict[str, tuple[int, Any]] = {}
         self.demand = 0  # the items that the learner has taken, or waits for
+        self.found_nothing = False  # all shards answered the last request, with no item for it
         self.item_bytes = 0  # known after the first draw
 
     @property
@@ -65,13 +66,17 @@ class Fetcher:
                 faults.append(error)
         if faults:
             raise faults[0]
+        if requests:
+            self.found_nothing = all(reply and not reply.masses.any() for reply in replies)
         return replies
 
     def fetch(self, batch_size: int, rounds: tuple[Round, ...], view: Any) -> list[Any]:
         """A batch for each round, or none if a shard failed on the way or all are empty."""
         masses = np.ones((len(rounds), len(self.links)))
         if len(self.links) > 1:
-            for shard, reply in enumerate(self.exchange([Request(rounds)] * len(self.links))):
+            for shard, reply in enumerate(
+                self.exchange([Request(rounds, None, view)] * len(self.links))
+            ):
                 masses[:, shard] = reply.masses if reply else 0
             if not masses.any(1).all():
                 return []

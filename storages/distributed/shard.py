@@ -94,9 +94,10 @@ class Shard:
         """Follow the orders, weigh each batch's window, and draw from it."""
         self._follow(orders)
         buffer, draws = self.buffer, None
-        cks = [buffer.next_window(*one) for one in request.rounds]
-        masses = np.array(list(map(functools.cache(buffer.mass), cks)))
-        if request.counts is not None and request.counts.any() and buffer.can_sample:
+        cks, masses = self._weigh(
+            [buffer.next_window(*one) for one in request.rounds], request.view
+        )
+        if request.counts is not None and request.counts.any() and masses.all():
             draws = self._draw(cks, masses, request.counts, request.view)
         counts = self._life, self._inserted, len(buffer), buffer.num_items
         status = Status(*counts, buffer._sampler.beta(buffer._store), buffer._schedules())
@@ -108,8 +109,11 @@ class Shard:
         num_added, returns = buffer.num_added, store.returns
         layout = repr([nest.to_json() for nest in steps.schema.nests])
         for own, are_first, columns in self._tray(steps.chunk_rows, layout).unpack(steps):
+            errors, first = columns.pop("errors"), buffer.id_range.stop
             buffer.cut(envs[own[are_first]])  # it may no longer hold the obs that would show a gap
             buffer.extend(**columns, env_ids=envs[own])
+            if len(rated := np.flatnonzero(~np.isnan(errors))):
+                buffer.update_priorities(first + rated, errors[rated])
         store.returns = returns + steps.returns  # only a writer sees its dropped steps
         self._inserted += buffer.num_added - num_added
 
@@ -129,9 +133,20 @@ class Shard:
                 call = slice(stop - count, stop)
                 self.buffer.update_priorities(ids[call].copy(), errors[..., call].copy())
 
+    def _weigh(self, cks: list[int], view: Any) -> tuple[list[int], np.ndarray]:
+        """Each window, and the mass in it that a view accepts. To find that takes O(N)."""
+        buffer, view = self.buffer, self.buffer._chosen(view)
+        if not (cks and buffer.can_sample and getattr(view, "accepts", None)):
+            return cks, np.array(list(map(functools.cache(buffer.mass), cks)))
+        ids = buffer._store.item_ids()
+        masses = buffer._sampler.masses(buffer._store, ids) * buffer._accepted(view, ids)
+        totals = masses[::-1].cumsum()
+        cks = np.maximum(cks, (totals > 0).argmax() + 1).tolist()  # back to an accepted item
+        return cks, totals[np.subtract(cks, 1)]
+
     def _draw(self, cks: list[int], totals: np.ndarray, counts: np.ndarray, view: Any) -> Draws:
         """The buffer is read once for all the batches."""
-        drawn = [self.buffer.draw(ck, count) for ck, count in zip(cks, counts.tolist()) if count]
+        drawn = [self.buffer.draw(ck, n, view) for ck, n in zip(cks, counts.tolist()) if n]
         ids, masses = map(np.concatenate, zip(*drawn))
         batch = self.buffer.get(np.resize(ids, _rounded_up(len(ids))), view)
         form, leaves = flatten_batch(batch)

@@ -61,6 +61,7 @@ class Writer:
         terminal: Any = None,
         state: Any = None,
         extras: dict[str, Any] | None = None,
+        errors: Any = None,
     ) -> None:
         """Copy in one time row, as a buffer's `add` does. A full chunk is sent."""
         row = obs, action, next_obs, reward, terminated, truncated, info
@@ -72,7 +73,7 @@ class Writer:
                 self._tray = Tray(self._options, self._chunk_rows)
             if self._num_unsent == self._chunk_rows:  # the last call failed to send them
                 self._send()
-            self._tray.add(*row, terminal=terminal, state=state, extras=extras)
+            self._tray.add(*row, terminal=terminal, state=state, extras=extras, errors=errors)
             self._num_unsent += 1
             if self._num_unsent == self._chunk_rows:
                 self._send()

@@ -12,6 +12,8 @@ def upgrade(archive: Archive) -> None:
     """Change the header, and let new arrays stand in for the members that have changed."""
     if archive.header["version"] == 1:
         archive.header["code"] = []
+        if "per" in archive.header:
+            archive.header["settings"]["min_priority"] = 0.0
         if "rollout" in archive.header:
             _, _, archive.header["has_advantages"] = archive.header["rollout"]
         if "steps" in archive.header:

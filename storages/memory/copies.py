@@ -116,7 +116,7 @@ def gather(
 def scatter(
     block: np.ndarray, tables: Tables, refs: np.ndarray, moves: np.ndarray, start: int, stop: int
 ) -> None:
-    """Copy items [start, stop) of a block to distinct places in the tables."""
+    """Copy items [start, stop) of a block to the tables. Of those with one place, the last wins."""
     for m in range(len(moves)):
         r, in_record, nbytes, in_block, stride = moves[m]
         source = address(block, in_block + start * stride, nbytes)

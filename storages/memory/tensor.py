@@ -52,7 +52,8 @@ class TensorMemory(HostMemory):
     ) -> None:
         refs = refs[:, start:stop]
         for r in np.unique(moves[:, 0]):
-            for target, chosen in (tables.main, refs[r] >= 0), (tables.side, refs[r] < NOWHERE):
+            wanted = np.where(_last_occurrences(refs[r]), refs[r], NOWHERE)
+            for target, chosen in (tables.main, wanted >= 0), (tables.side, wanted < NOWHERE):
                 if not chosen.any():
                     continue
                 items, rows = self._locate(refs[r], chosen)
@@ -91,6 +92,13 @@ class TensorMemory(HostMemory):
         if self._device.type == "cuda":
             return torch.from_numpy(index).pin_memory().to(self._device, non_blocking=True)
         return torch.from_numpy(index).to(self._device)
+
+
+def _last_occurrences(ids: np.ndarray) -> np.ndarray:
+    """Whether each id is the last of its duplicates. Writes to one place have no order on a GPU."""
+    is_last = np.zeros(len(ids), bool)
+    is_last[~np.unique(ids[::-1], return_index=True)[1]] = True
+    return is_last
 
 
 def _runs(block: torch.Tensor, start: int, count: int, nbytes: int, stride: int) -> torch.Tensor:

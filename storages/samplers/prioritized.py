@@ -17,12 +17,13 @@ MAX_MASS = 1e290  # so that no sum of masses overflows
 _MAX_PRIORITY_DECAY = 0.999  # for each update, so that one outlier does not rule new items for ever
 _TILE = 256  # draws that descend together, few enough that their nodes stay in the cache
 
-RULE = np.dtype([(name, "f8") for name in ("alpha", "epsilon", "default", "max_priority")])
+RULE = np.dtype([(name, "f8") for name in ("alpha", "epsilon", "least", "default", "max_priority")])
 
 
 class Prioritized(Sampler):
-    """Masses `(|error| + epsilon) ** alpha`. A slot has mass exactly when it holds an item.
+    """Masses `max(|error| + epsilon, least) ** alpha`.
 
+    A slot has mass exactly when it holds an item.
     `rule` is one RULE, whose `default` is a new item's priority, or 0 for the running maximum.
     `masses` are those of the store's items, oldest first.
     """
@@ -104,8 +105,10 @@ def _update(
 ) -> bool:
     """Set the priorities of the live ids, or change nothing if an id or an error is wrong."""
     alpha, epsilon, start, end = rule[0].alpha, rule[0].epsilon, head[0].start, head[0].end
+    least = rule[0].least
     for i in range(len(ids)):
         priority = abs(errors[i]) + epsilon
+        priority = least if priority < least else priority  # a NaN stays
         masses[i] = priority**alpha
         if not (priority <= MAX_MASS and masses[i] <= MAX_MASS and 0 <= ids[i] < end):
             return False
@@ -122,7 +125,7 @@ def _update(
         largest = max(largest, tree[nodes[i]])
     if count:
         faded = _MAX_PRIORITY_DECAY * rule[0].max_priority
-        rule[0].max_priority = min(max(largest ** (1 / alpha), faded, epsilon), MAX_MASS)
+        rule[0].max_priority = min(max(largest ** (1 / alpha), faded, epsilon, least), MAX_MASS)
     refresh(tree, nodes, count)
     return True
 

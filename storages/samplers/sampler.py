@@ -1,5 +1,6 @@
 """What a sampler must do, and the importance weights that follow from it."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -8,6 +9,15 @@ from storages.native.compiling import inline, kernel
 from storages.native.intrinsics import Random
 from storages.native.threads import share, threads_for
 from storages.store.store import Store
+
+NONE_ACCEPTED = "the view accepts none of the items: no trajectory is long enough for it yet"
+
+_MOST_REDRAWS = 200
+_REDRAW_COST = 500  # a round of drawing again takes as long as listing this many items
+
+
+class NothingToDraw(ValueError):
+    """No item can be drawn: there is none, or the view accepts none."""
 
 
 class Sampler(Protocol):
@@ -54,6 +64,38 @@ def draw_among(
         raise ValueError("masses must give each id a finite number from 0 up, and not all 0")
     chosen = random.choice(len(ids), count, p=masses / masses.sum())
     return ids[chosen], masses[chosen]
+
+
+def draw_accepted(
+    sampler: Sampler,
+    store: Store,
+    ck: int,
+    count: int,
+    random: Random,
+    accepts: Callable[[np.ndarray], np.ndarray],
+) -> tuple[np.ndarray, np.ndarray | None, int]:
+    """`sampler.draw` among the accepted items, which keep their relative chances exactly.
+
+    Also returns the window, which is doubled for as long as it has no such item.
+    """
+    ids, masses = sampler.draw(store, ck, count, random)
+    refused = np.flatnonzero(~accepts(ids))
+    for _ in range(min(_MOST_REDRAWS, ck // _REDRAW_COST) + 1):
+        if not len(refused):
+            break
+        ids[refused], others = sampler.draw(store, ck, len(refused), random)
+        if masses is not None:
+            masses[refused] = others
+        refused = refused[~accepts(ids[refused])]
+    if len(refused):  # few are accepted, so list them
+        while not len(accepted := (listed := store.item_ids(ck))[accepts(listed)]):
+            if ck == store.num_items:
+                raise NothingToDraw(NONE_ACCEPTED)
+            ck = min(2 * ck, store.num_items)
+        ids[refused], others = draw_among(sampler, store, accepted, len(refused), random)
+        if masses is not None:
+            masses[refused] = others
+    return ids, masses, ck
 
 
 def check_errors(store: Store, ids: np.ndarray, errors: np.ndarray) -> None:

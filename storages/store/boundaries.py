@@ -17,7 +17,7 @@ SKIP_RESET_ROWS, CUT_AT_GAPS, DROP_WITHOUT_FINAL_OBS = 1, 2, 4
 
 FLAGS = ("terminated", "truncated", "terminal")
 MAX_AGE = 2**31 - 2**16  # ages are int32, so a trajectory is cut here
-_MAX_REWARD = float(np.finfo(np.float32).max)
+MAX_REWARD = float(np.finfo(np.float32).max)
 
 # The newest cell of an env, and the return of its episode so far.
 TAIL = np.dtype([("flags", "<i8"), ("age", "<i8"), ("episode_return", "<f8")])
@@ -28,7 +28,8 @@ class Rows(NamedTuple):
 
     envs: np.ndarray
     order: np.ndarray  # that sorts `envs`; a row's cells get their ids in it
-    rewards: np.ndarray  # [cells, components]
+    vectors: np.ndarray  # the rewards as given, [cells, components]
+    rewards: np.ndarray  # their sums; with one component, the same memory
     flags: np.ndarray  # [FLAGS, cells]
     marks: np.ndarray
     roles: np.ndarray  # [cells, 2]: the flags and the age that a cell is stored with
@@ -49,12 +50,16 @@ def classify(
 
     Returns a fault (or 0) with its cell, and how many trajectories begin.
     """
-    envs, _, rewards, given_flags, marks, roles, _ = rows
+    envs, _, vectors, rewards, given_flags, marks, roles, _ = rows
     num_begun = 0
     for i in range(len(marks)):
-        for component in range(rewards.shape[1]):
-            if not abs(rewards[i, component]) <= _MAX_REWARD:
-                return BAD_REWARD, i, 0
+        size = abs(vectors[i, 0])
+        if vectors.shape[1] > 1:
+            rewards[i] = vectors[i].sum()
+            for reward in vectors[i, 1:]:
+                size += abs(reward)
+        if not size <= MAX_REWARD:
+            return BAD_REWARD, i, 0
         flags, mark = STEP, marks[i]
         for kind in range(len(FLAGS)):
             if given_flags[kind, i] == 1:

@@ -57,6 +57,7 @@ class Index(NamedTuple):
     frames: int  # in the deepest stack
     head: np.ndarray  # one HEAD
     cells: np.ndarray
+    rewards: np.ndarray  # where they are vectors, [slots, components], whose sum the cell has
     trajectories: np.ndarray
     buckets: np.ndarray  # out of step, the newest slot for each hash; otherwise empty
     chains: np.ndarray  # for each slot, the one before it in its bucket
@@ -145,3 +146,22 @@ def shift(index: Index, ids: np.ndarray, offsets: np.ndarray) -> None:
         trajectory = index.trajectories[entry]
         age += min(max(offsets[i], trajectory.oldest - age), trajectory.length - 1 - age)
         ids[i] = id_in(index.head, find(index, entry, age)) if entry else -1
+
+
+@kernel
+def to_slots(index: Index, ids: np.ndarray) -> bool:
+    """Turn ids into slots, or -1 for what is no step. Returns whether all were given out or -1."""
+    are_known = True
+    for i in range(len(ids)):
+        are_known &= -1 <= ids[i] < index.head[0].end
+        ids[i] = slot_of(index.head, ids[i]) if step_at(index, ids[i])[0] else -1
+    return are_known
+
+
+@kernel
+def set_rewards(index: Index, slots: np.ndarray, vectors: np.ndarray) -> None:
+    """Give each slot a reward, of which `vectors` has the components."""
+    for i, slot in enumerate(slots):
+        index.cells[slot].reward = vectors[i].sum()
+        for component in range(index.rewards.shape[1]):
+            index.rewards[slot, component] = vectors[i, component]

@@ -80,7 +80,8 @@ class Intake:
         flags = np.zeros((len(FLAGS), count))
         envs, marks = np.arange(width), np.zeros(count, np.uint8)
         roles, refs = np.zeros((count, 2), np.int64), np.zeros((2 + len(latest), count), np.int64)
-        self.rows = Rows(envs, envs.copy(), rewards, flags, marks, roles, refs)
+        sums = rewards[:, 0] if rewards.shape[1] == 1 else np.zeros(count)
+        self.rows = Rows(envs, envs.copy(), rewards, sums, flags, marks, roles, refs)
         self._comparison = Comparison(*self._checks(skipped=()), latest, envs, marks)
         signals = [rewards.reshape(lead + schema.reward_shape), *(f.reshape(lead) for f in flags)]
         self._aim_at((*arrays, *signals))
@@ -149,7 +150,7 @@ class Intake:
 
     def error(self, fault: int, cell: int) -> ValueError:
         """The error for a fault in a cell."""
-        envs, _, rewards, flags, marks, _, _ = self.rows
+        envs, _, rewards, _, flags, marks, _, _ = self.rows
         row, column = divmod(cell, len(envs))
         where = f"in env {envs[column]}" + (f" at row {row}" if len(marks) > len(envs) else "")
         flag = next((name for name, flag in zip(FLAGS, flags[:, cell]) if flag not in (0, 1)), "")

@@ -194,14 +194,14 @@ def _recount(ledger: Ledger) -> None:
 @kernel
 def commit(index: Index, ledger: Ledger, rows: Rows, free: Free, span: tuple[int, int]) -> None:
     """Store a span of classified rows, and fill their refs."""
-    (envs, order, rewards, _, _, roles, refs), head = rows, index.head[0]
+    (envs, order, vectors, rewards, _, _, roles, refs), head = rows, index.head[0]
     ledger.changes[0] = 0
     for r in range(len(refs)):
         refs[r][span[0] : span[1]].fill(NOWHERE)
     for first in range(span[0], span[1], len(envs)):
         _make_room(index, ledger, free, len(envs))
         for i in range(first, first + len(envs)):
-            _move_tail(head, ledger.tails[envs[i - first]], roles[i, 0], roles[i, 1], rewards[i, 0])
+            _move_tail(head, ledger.tails[envs[i - first]], roles[i, 0], roles[i, 1], rewards[i])
         for rank in range(len(envs)):
             i, env, cell_id = first + order[rank], envs[order[rank]], head.end - len(envs) + rank
             flags, age, entry = roles[i, 0], roles[i, 1], ledger.current[env]
@@ -216,7 +216,9 @@ def commit(index: Index, ledger: Ledger, rows: Rows, free: Free, span: tuple[int
                     refs[2 + back, i] = ledger.latest[back, env]
             refs[0, i] = slot = slot_of(index.head, cell_id)
             cell = index.cells[slot]
-            cell.reward, cell.flags, cell.trajectory, cell.age = rewards[i, 0], flags, entry, age
+            cell.reward, cell.flags, cell.trajectory, cell.age = rewards[i], flags, entry, age
+            for component in range(index.rewards.shape[1]):
+                index.rewards[slot, component] = vectors[i, component]
             if len(free[1]) > 1 and _opens_item(ledger.spacing, age):
                 cell.state = _take(free[1])
                 refs[1, i] = ~cell.state

@@ -116,11 +116,19 @@ class Payload:
         """Moves for the recurrent state at `spans`."""
         return _whole_moves(ref, self.schema.state.fields, self._state_offsets, spans)
 
+    def extra(self, name: str) -> Field | None:
+        """The extra of this name, which may leave out "extras."."""
+        fields = self.schema.extras.fields
+        return next((field for field in fields if field.name in (f"extras.{name}", name)), None)
+
     def rewrite(self, name: str, slots: np.ndarray, values: Any) -> None:
-        """Write `values` to one extra of the records in `slots`, except at NOWHERE."""
-        extras = {field.name: field for field in self.schema.extras.fields}
-        if not (field := extras.get(f"extras.{name}") or extras.get(name)):
-            raise ValueError(f"{name!r} is not among the stored extras, {list(extras)}")
+        """Write `values` to one extra of the records in `slots`, except at NOWHERE.
+
+        Of duplicates the last wins.
+        """
+        if not (field := self.extra(name)):
+            names = [field.name for field in self.schema.extras.fields]
+            raise ValueError(f"{name!r} is not the reward, nor among the stored extras, {names}")
         block, (target,) = self.memory.new_block(Layout([field], [slots.shape]))
         field.copy(target, values)
         in_record = self._step_offsets[self._step_fields.index(field)]

@@ -42,6 +42,7 @@ def restore(store: Store, saved: Mapping[str, Any], archive: Archive) -> None:
     payload, tails = store.payload, store.ledger.tails
     if not (
         0 <= owners.min() <= owners.max() < store.envs.num_proc
+        and np.isfinite(store.index.rewards[: store.used_slots]).all()
         and (abs(tails["episode_return"]) <= _MAX_RETURN).all()
         and ledger.replay(store.index, store.ledger, owners, bool(payload and payload.has_states))
         and store.num_steps <= store.num_added
@@ -74,8 +75,9 @@ def _restore_head(store: Store, saved: Mapping[str, Any]) -> None:
 
 
 def _index_arrays(store: Store, owners: np.ndarray) -> dict[str, Any]:
-    cells = store.index.cells[: store.used_slots]
-    return {"cells": cells, "tails": store.ledger.tails, "owners": owners}
+    used = store.used_slots
+    arrays = {"cells": store.index.cells[:used], "tails": store.ledger.tails, "owners": owners}
+    return arrays | ({"rewards": store.index.rewards[:used]} if store.reward_shape else {})
 
 
 def _payload_arrays(store: Store, num_first_obs: int) -> dict[str, Any]:

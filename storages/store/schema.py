@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import optree
+import torch
 
 from storages.fields import Declaration, Field
 
@@ -116,9 +117,14 @@ def qualify(declared: Mapping[str, Declaration]) -> dict[str, Declaration]:
     qualified = {}
     for name, declaration in declared.items():
         root = name.partition(".")[0]
-        if root in ("reward", "next_obs", "terminated", "truncated"):
+        if name == "reward":
+            dtype, shape, default = declaration
+            is_vector = shape and len(shape) == 1 and shape[0] > 0
+            if not is_vector or dtype not in (None, torch.float32) or default is not None:
+                raise ValueError("fields can declare reward only as a vector: ('float32', (k,))")
+        elif root in ("reward", "next_obs", "terminated", "truncated"):
             raise ValueError(f"fields cannot declare {name}: only obs, action, state and extras")
-        full = name if root in GROUPS else f"extras.{name}"
+        full = name if root in (*GROUPS, "reward") else f"extras.{name}"
         if declaration.default is not None and full.rpartition(".")[0] != "extras":
             raise ValueError(
                 f"fields gives {name} a default, which only a top-level extra can have"
@@ -134,13 +140,13 @@ class Schema:
         self.obs, self.action, self.extras, self.state = self.nests = nests
         self.fields = [field for nest in nests for field in nest.fields]
         names = [field.name for field in self.fields]
-        for name in declared.keys() - names:
+        for name in declared.keys() - {"reward", *names}:
             raise ValueError(f"fields declares {name}, but the step has only {names}")
         if not self.obs.fields:
             raise ValueError("obs holds no arrays")
         self.fields += [replace(field, name=f"next_{field.name}") for field in self.obs.fields]
         self.final_obs = [replace(field, name=f"final_{field.name}") for field in self.obs.fields]
-        self.defaults, self.reward_shape = _defaults(declared), ()
+        self.defaults, self.reward_shape = _defaults(declared), reward_shape(declared)
         self._is_flat = [field.name for field in self.fields] == ["obs", "action", "next_obs"]
         self._spec = optree.treespec_tuple(
             [nest.spec for nest in [*nests, self.obs]], none_is_leaf=True
@@ -170,6 +176,11 @@ class Schema:
         except ValueError:  # go by name, which also says what is wrong
             nests, labels = [*self.nests, self.obs], [*GROUPS, "next_obs"]
             return [x for n, v, label in zip(nests, values, labels) for x in n.flatten(v, label)]
+
+
+def reward_shape(declared: Mapping[str, Declaration]) -> tuple[int, ...]:
+    """The shape of one reward."""
+    return declared.get("reward", Declaration()).shape or ()
 
 
 def _defaults(declared: Mapping[str, Declaration]) -> dict[str, Any]:

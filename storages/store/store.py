@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from storages.fields import Declaration, as_ids, last_occurrences
+from storages.fields import Declaration, Field, as_ids
 from storages.memory import budget
 from storages.memory.copies import NOWHERE
 from storages.memory.host import HostMemory
@@ -16,7 +17,7 @@ from storages.store.envs import EnvShape
 from storages.store.intake import REUSED_ARRAY, Doubt, Intake
 from storages.store.ledger import Ledger, Spacing
 from storages.store.payload import Payload
-from storages.store.schema import Schema
+from storages.store.schema import Schema, reward_shape
 
 # Hears of each change of the items: `id` for each that was born, and `~id` for each that died.
 Follower = Callable[["Store", np.ndarray], None]
@@ -56,7 +57,9 @@ class Store:
         self._rules, self._depths, self.stride = rules, depths, spacing.stride
         num_proc, frames = envs.num_proc, max(depths.values(), default=1)
         self.capacity, self.slots = size * num_proc, (size + frames) * num_proc
-        budget.require_ram(self.slots * _INDEX_BYTES_PER_SLOT)
+        self.reward_shape = reward_shape(declared)
+        self._index_nbytes = self.slots * (_INDEX_BYTES_PER_SLOT + 4 * sum(self.reward_shape))
+        budget.require_ram(self._index_nbytes)
         if self.slots > MAX_SLOTS:
             raise ValueError(f"capacity must be below {MAX_SLOTS:,}, got {self.capacity:,}")
 
@@ -64,8 +67,11 @@ class Store:
         self.head = head[0]
         self.head["slots"] = self.slots
         cells = aligned((self.slots,), index.CELL)
+        rewards = np.zeros((self.slots, *(self.reward_shape or [0])), np.float32)
         trajectories = np.zeros(1, index.TRAJECTORY)
-        self.index = index.Index(num_proc, frames, head, cells, trajectories, *[no_table] * 2)
+        self.index = index.Index(
+            num_proc, frames, head, cells, rewards, trajectories, *[no_table] * 2
+        )
         bits = np.zeros(self.slots // 64 + 1, np.int64)
         self.items = items.Items(head, bits, sum_tree.new_tree(len(bits)))
 
@@ -127,7 +133,7 @@ class Store:
     def _claim(self) -> tuple[int, float]:
         """The RAM that it will take, and the share of it that it has."""
         payload = self.payload.nbytes if self.payload and self.memory.is_ram else 0
-        return self.slots * _INDEX_BYTES_PER_SLOT + payload, self.used_slots / self.slots
+        return self._index_nbytes + payload, self.used_slots / self.slots
 
     # Reading
 
@@ -163,7 +169,10 @@ class Store:
 
     def rewards(self, ids: np.ndarray) -> np.ndarray:
         """The one-step reward of each id, or 0 for one that is no stored step."""
-        return self.index.cells["reward"][ids % self.slots] * (self.locate(ids).env >= 0)
+        rewards = self.index.rewards if self.reward_shape else self.index.cells["reward"]
+        found = np.array(rewards[ids % self.slots])
+        found[self.locate(ids).env < 0] = 0
+        return found
 
     def check_items(self, ids: np.ndarray) -> None:
         """Raise for an id that cannot be drawn."""
@@ -258,12 +267,19 @@ class Store:
         return reused
 
     def rewrite(self, name: str, ids: np.ndarray, values: Any) -> None:
-        """Change an extra of the ids that are stored steps."""
+        """Change the reward or an extra of the ids that are stored steps."""
         if self.payload is None:
             raise ValueError(f"{name!r} is not among the stored extras: nothing is stored yet")
-        self.check_given_out(ids)
-        chosen = (self.locate(ids).env >= 0) & last_occurrences(ids)
-        self.payload.rewrite(name, np.where(chosen, ids % self.slots, NOWHERE), values)
+        slots = _flat(ids)
+        if not index.to_slots(self.index, slots):
+            self.check_given_out(ids[ids != -1])
+        if name != "reward" or self.payload.extra(name):
+            return self.payload.rewrite(name, slots.reshape(ids.shape), values)
+        rewards = Field(name, torch.float64, self.reward_shape).cast(values, ids.shape)
+        rewards = rewards.reshape(-1, *self.reward_shape or [1])[slots != NOWHERE]
+        if not (abs(rewards).sum(1) <= boundaries.MAX_REWARD).all():
+            raise ValueError("reward must be finite in float32")
+        index.set_rewards(self.index, slots[slots != NOWHERE], rewards)
 
     @property
     def returns(self) -> np.ndarray:

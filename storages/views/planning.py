@@ -19,22 +19,39 @@ _LOOK_AHEAD = 24  # items whose cells are loading while one is planned
 
 
 @inline
-def n_step_sum(index: Index, slot: int, n_step: int, gamma: float) -> tuple[float, float, int, int]:
+def _reward(index: Index, slot: int, component: int) -> float:
+    return np.float64(index.cells[slot].reward if component < 0 else index.rewards[slot, component])
+
+
+@inline
+def n_step_sum(
+    index: Index, slot: int, n_step: int, gamma: float, component: int = -1
+) -> tuple[float, float, int, int]:
     """Return sum(gamma ** i * reward[i] for i < m), the discount, m, and the m-th step's slot."""
     entry, age = index.cells[slot].trajectory, index.cells[slot].age
-    total, discount, steps = float(index.cells[slot].reward), gamma, 1
+    total, discount, steps = _reward(index, slot, component), gamma, 1
     while not index.cells[slot].flags & STOPS_BOOTSTRAP:
         if steps == n_step or age + steps >= index.trajectories[entry].length:
             return total, discount, steps, slot
         slot = find(index, entry, age + steps)
-        total += discount * index.cells[slot].reward
+        total += discount * _reward(index, slot, component)
         discount *= gamma
         steps += 1
     return total, 0.0, steps, slot
 
 
+@kernel
+def sum_vectors(
+    index: Index, slots: np.ndarray, horizon: tuple[int, float], sums: np.ndarray
+) -> None:
+    """Fill `sums` with the n-step sum of each component of the reward, from each slot on."""
+    for i, slot in enumerate(slots):
+        for component in range(sums.shape[1] if slot != NOWHERE else 0):
+            sums[i, component] = n_step_sum(index, slot, horizon[0], horizon[1], component)[0]
+
+
 @inline
-def _point_at_obs(index: Index, entry: int, age: int, refs: np.ndarray, row: int, i: int) -> None:
+def point_at_obs(index: Index, entry: int, age: int, refs: np.ndarray, row: int, i: int) -> None:
     """Point at the observation that a step of this age starts from.
 
     Each step stored the newest frame of its next observation. Older frames than a trajectory's
@@ -49,7 +66,7 @@ def _point_at_obs(index: Index, entry: int, age: int, refs: np.ndarray, row: int
 
 
 @inline
-def _start_loading(index: Index, cell_id: int, ahead: int) -> None:
+def prefetch_cell(index: Index, cell_id: int, ahead: int) -> None:
     """Prefetch the cell that, with envs in step, lies this many steps after an id."""
     prefetch_item(index.cells, slot_of(index.head, cell_id + ahead * index.num_proc))
 
@@ -80,7 +97,7 @@ def _plan_transitions(
     (n_step, gamma), (reward, taken, terminated, discount, weights) = horizon, outputs
     for i in range(start - _LOOK_AHEAD, stop):
         for ahead in range(min(n_step, 4) if i + _LOOK_AHEAD < stop else 0):
-            _start_loading(index, ids[i + _LOOK_AHEAD], ahead)
+            prefetch_cell(index, ids[i + _LOOK_AHEAD], ahead)
         if i < start:
             continue
         (entry, age), weights[i] = step_at(index, ids[i]), 1
@@ -92,8 +109,8 @@ def _plan_transitions(
         slot = refs[index.frames, i] = slot_of(index.head, ids[i])
         reward[i], discount[i], taken[i], last = n_step_sum(index, slot, n_step, gamma)
         terminated[i] = index.cells[last].flags & STOPS_BOOTSTRAP != 0
-        _point_at_obs(index, entry, age, refs, 0, i)
-        _point_at_obs(index, entry, age + taken[i], refs, index.frames + 1, i)
+        point_at_obs(index, entry, age, refs, 0, i)
+        point_at_obs(index, entry, age + taken[i], refs, index.frames + 1, i)
 
 
 class Columns(NamedTuple):
@@ -104,6 +121,7 @@ class Columns(NamedTuple):
     slot: np.ndarray  # of row 0, if the envs are in step
     first: np.ndarray  # its steps lie in rows [first, stop), and its last observation in `stop`
     stop: np.ndarray
+    is_over: np.ndarray
     regular: np.ndarray  # from this row on, each frame lies a fixed number of slots before
 
 
@@ -115,7 +133,7 @@ def new_columns(count: int) -> Columns:
 @inline
 def _enter(index: Index, columns: Columns, s: int, entry: int, age: int) -> None:
     trajectory = index.trajectories[entry]
-    columns.entry[s], columns.age[s] = entry, age
+    columns.entry[s], columns.age[s], columns.is_over[s] = entry, age, trajectory.is_over
     columns.slot[s] = (trajectory.origin + age * index.num_proc) % index.head[0].slots
     columns.first[s], columns.stop[s] = trajectory.oldest - age, trajectory.length - age
     columns.regular[s] = 2**62 if len(index.buckets) else trajectory.anchor + index.frames - age
@@ -127,6 +145,7 @@ def plan_rows(
     index: Index,
     ids: np.ndarray,
     before: int,
+    crosses: bool,
     columns: Columns,
     refs: np.ndarray,
     outputs: tuple[np.ndarray, np.ndarray],
@@ -134,15 +153,16 @@ def plan_rows(
     """Plan time-major rows from `before` steps before each id, with zeros outside its trajectory.
 
     A row is an observation and the step that leaves it. `refs` gets obs, then the step, and
-    `outputs` each row's reward and flags.
+    `outputs` each row's reward and flags. With `crosses`, the env's next trajectories follow on.
     """
     for s in range(len(ids)):
-        _start_loading(index, ids[s], 0)
-        _start_loading(index, ids[s], -before)
+        prefetch_cell(index, ids[s], 0)
+        prefetch_cell(index, ids[s], -before)
     for s in range(len(ids)):
         entry, age = step_at(index, ids[s])
         _enter(index, columns, s, entry, age - before if entry else 1)
-    share(threads, len(outputs[0]), _plan_rows, (index, columns, refs, outputs))
+    job = index, crosses, columns, refs, outputs
+    share(1 if crosses else threads, len(outputs[0]), _plan_rows, job)  # crossing moves `columns`
 
 
 @inline
@@ -150,14 +170,19 @@ def _plan_rows(
     start: int,
     stop: int,
     index: Index,
+    crosses: bool,
     columns: Columns,
     refs: np.ndarray,
     outputs: tuple[np.ndarray, np.ndarray],
 ) -> None:
     """Whole rows at a time, in loops simple enough for vector instructions."""
-    entries, ages, slots, firsts, stops, regulars = columns
+    entries, ages, slots, firsts, stops, _, regulars = columns
     count, frames, num_slots = len(entries), index.frames, index.head[0].slots
     for t in range(start, stop):
+        for s in range(count if crosses else 0):
+            following = index.trajectories[entries[s]].following
+            if t > stops[s] and following:
+                _enter(index, columns, s, following, index.trajectories[following].oldest - t)
         for back in range(-1, frames):  # each step holds the newest frame of the next row
             row = refs[back, t * count :]  # the last refs are the steps'
             ahead, last = (t - 1 - back) * index.num_proc % num_slots, t + (back < 0)
@@ -168,7 +193,7 @@ def _plan_rows(
         steps, rewards, flags = refs[-1, t * count :], outputs[0][t], outputs[1][t]
         for s in range(count):
             if t < regulars[s] and firsts[s] <= t <= stops[s]:
-                _point_at_obs(index, entries[s], ages[s] + t, refs, 0, t * count + s)
+                point_at_obs(index, entries[s], ages[s] + t, refs, 0, t * count + s)
                 steps[s] = find(index, entries[s], ages[s] + t) if t < stops[s] else NOWHERE
         for s in range(count):
             prefetch_item(index.cells, steps[s] + 2 * index.num_proc)

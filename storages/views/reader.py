@@ -12,7 +12,9 @@ from storages.fields import Field
 from storages.memory.blocks import Layout
 from storages.memory.copies import as_table
 from storages.native.intrinsics import Random
+from storages.store.payload import Payload
 from storages.store.store import Store
+from storages.views.planning import sum_vectors
 
 Read = TypeVar("Read", covariant=True)
 Kept = TypeVar("Kept")
@@ -37,7 +39,8 @@ class Draw:
 class View(Protocol[Read]):
     """Decides what is read around each id.
 
-    The buffer is locked meanwhile, so a view uses `reader`, and never calls the buffer.
+    The buffer is locked meanwhile, so a view uses `reader`, and never calls the buffer. One that
+    cannot read every item also has `accepts(reader, ids)`, which gives a bool for each.
     """
 
     def read(self, reader: "Reader", draw: Draw) -> Read:
@@ -53,6 +56,19 @@ class Reader:
         self.store, self.n_step, self.gamma, self.device = store, n_step, gamma, device
         self.random = random
         self._plans: dict[Any, Any] = {}
+
+    @property
+    def payload(self) -> Payload:
+        """The store's tables."""
+        if self.store.payload is None:
+            raise ValueError("the buffer is empty: add a step first")
+        return self.store.payload
+
+    def vector_returns(self, slots: np.ndarray, horizon: tuple[int, float]) -> torch.Tensor:
+        """Where rewards are vectors, their `(n_step, gamma)` sums from slots of any shape."""
+        sums = np.zeros((slots.size, *self.store.reward_shape), np.float32)
+        sum_vectors(self.store.index, slots.ravel(), horizon, sums)
+        return torch.from_numpy(sums.reshape(slots.shape + sums.shape[1:])).to(self.device)
 
     def plan(self, build: Callable[..., Kept], *lead: int, settings: tuple[Any, ...] = ()) -> Kept:
         """`build(self, *lead, *settings)`, kept with its scratch memory for later batches."""
@@ -71,33 +87,42 @@ class Reader:
 class Gather:
     """Copies `[*lead, ...]` values from the records that `refs` point at.
 
-    `parts` are of "step", which gives an action and extras, "obs" and "state". Each in turn has
-    a row of `refs`, and an observation has one for each frame, newest first.
+    `parts` are of "step", which gives an action and extras, "obs", the number of one of its
+    leaves, and "state". Each in turn has a row of `refs`, or one for each frame, newest first.
     """
 
-    def __init__(self, reader: Reader, parts: Sequence[str], lead: tuple[int, ...]) -> None:
-        if (payload := reader.store.payload) is None:
-            raise ValueError("the buffer is empty: add a step first")
-        schema = payload.schema
-        kinds: dict[str, Any] = {
-            "step": ([schema.action, schema.extras], payload.step_moves, 1),
-            "obs": ([schema.obs], payload.obs_moves, reader.store.index.frames),
-            "state": ([schema.state], payload.state_moves, 1),
-        }
-        nests = [nest for part in parts for nest in kinds[part][0]]
-        fields = [field for nest in nests for field in nest.fields]
+    def __init__(
+        self, reader: Reader, parts: Sequence[Any], lead: tuple[int, ...], device: Any = None
+    ) -> None:
+        payload, frames = reader.payload, reader.store.index.frames
+        specs, fields_by_part, movers = zip(*(_describe(payload, part) for part in parts))
+        fields = [field for own in fields_by_part for field in own]
         layout = Layout(fields, [lead] * len(fields))
         spans, moves, num_refs = iter(layout.spans), [], 0
-        for its_nests, moves_of, its_refs in map(kinds.__getitem__, parts):
-            moves += moves_of([next(spans) for nest in its_nests for _ in nest.fields], num_refs)
-            num_refs += its_refs
+        for part, own, moves_of in zip(parts, fields_by_part, movers):
+            moves += moves_of([next(spans) for _ in own], num_refs)
+            num_refs += 1 if part in ("step", "state") else frames
         self.refs = np.empty((num_refs, math.prod(lead)), np.int64)
         self._source = payload.states if "state" in parts else payload.first_obs
-        self._gather = payload.memory.gatherer(layout, as_table(moves), reader.device)
+        self._gather = payload.memory.gatherer(layout, as_table(moves), device or reader.device)
         self._unflatten = optree.treespec_tuple(
-            [n.spec for n in nests], none_is_leaf=True
+            [spec for own in specs for spec in own], none_is_leaf=True
         ).unflatten
 
     def run(self) -> Any:
         """The values of each part, nested as they went in."""
         return self._unflatten(self._gather(self._source.tables, self.refs))
+
+
+def _describe(payload: Payload, part: Any) -> tuple[list[Any], list[Field], Any]:
+    """A part's nestings, its fields, and the function that gives its moves."""
+    schema = payload.schema
+    if isinstance(part, int):
+        leaf, field = optree.treespec_leaf(none_is_leaf=True), schema.obs.fields[part]
+        return [leaf], [field], lambda spans, ref: payload.leaf_moves(part, spans[0], ref)
+    nests, moves_of = {
+        "step": ([schema.action, schema.extras], payload.step_moves),
+        "obs": ([schema.obs], payload.obs_moves),
+        "state": ([schema.state], payload.state_moves),
+    }[part]
+    return [nest.spec for nest in nests], [f for nest in nests for f in nest.fields], moves_of

@@ -16,18 +16,20 @@ from storages.views.reader import Draw, Gather, Reader
 
 def read_sequences(reader: Reader, draw: Draw, burn_in: int, length: int) -> SequenceBatch:
     """The sequences whose learning parts start at these items."""
-    ids, weights, ck, index = draw.ids, draw.weights, draw.ck, reader.store.index
+    ids, index, horizon = draw.ids, reader.store.index, (reader.n_step, reader.gamma)
     plan = reader.plan(_Plan, burn_in + length + reader.n_step, len(ids), settings=(length,))
     block, threads = plan.outlet.lend(), threads_for(plan.flags.size)
-    plan_rows(
-        threads, index, ids, burn_in, plan.columns, plan.steps.refs, (block.arrays[0], plan.flags)
-    )
-    horizon = reader.n_step, reader.gamma
-    _finish(index, horizon, plan.rows, plan.states.refs, block.arrays)
-    if weights is not None:
-        block.arrays[-1][:] = weights
+    rows = block.arrays[0], plan.flags
+    plan_rows(threads, index, ids, burn_in, False, plan.columns, plan.steps.refs, rows)
+    _finish(index, horizon, (plan.columns, plan.slots, plan.flags), plan.states.refs, block.arrays)
+    if draw.weights is not None:
+        block.arrays[-1][:] = draw.weights
+    outputs = plan.outlet.deliver(block)
+    if reader.store.reward_shape:
+        outputs[0] = reader.vector_returns(plan.slots, (1, 0.0))
+        outputs[4] = reader.vector_returns(plan.slots[burn_in : burn_in + length], horizon)
     state = plan.states.run()[0] if plan.has_states else None
-    values: Any = *plan.steps.run(), state, *plan.outlet.deliver(block), torch.from_numpy(ids), ck
+    values: Any = *plan.steps.run(), state, *outputs, torch.from_numpy(ids), draw.ck
     return SequenceBatch(*values)
 
 
@@ -36,17 +38,12 @@ class _Plan:
         rows, learning = (num_rows, count), (length, count)
         self.steps = Gather(reader, ("obs", "step"), rows)
         self.states = Gather(reader, ("state",), (count,))
-        self.has_states = reader.store.payload and reader.store.payload.has_states
+        self.has_states = reader.payload.has_states
         self.columns, self.flags = new_columns(count), np.empty(rows, np.uint8)
-        self.rows = self.columns, self.steps.refs[-1].reshape(rows), self.flags
-        self.outlet = reader.outlet(
-            *((dtype, rows) for dtype in (torch.float32, torch.bool, torch.bool)),
-            *(
-                (dtype, learning)
-                for dtype in (torch.bool, torch.float32, torch.float32, torch.int64)
-            ),
-            (torch.float32, (count,)),
-        )
+        self.slots = self.steps.refs[-1].reshape(rows)
+        by_row = [(dtype, rows) for dtype in (torch.float32, torch.bool, torch.bool)]
+        by_step = [(of, learning) for of in (torch.bool, torch.float32, torch.float32, torch.int64)]
+        self.outlet = reader.outlet(*by_row, *by_step, (torch.float32, (count,)))
 
 
 @kernel

@@ -25,7 +25,8 @@ class Transitions(View[Batch]):
         if self.gamma is not None:
             vars(self)["gamma"] = checks.number("gamma", self.gamma, 0, 1)
 
-    def read(self, reader: Reader, draw: Draw) -> Batch:
+    def read(self, reader: Reader, draw: Draw, revise: Any = None) -> Batch:
+        """`revise(refs, outputs)` may change the plan before it is carried out."""
         ids = draw.ids
         gather, outlet = reader.plan(_plan, len(ids))
         block = outlet.lend()
@@ -34,8 +35,12 @@ class Transitions(View[Batch]):
         plan_transitions(threads, index, horizon, ids, gather.refs, block.arrays)
         if draw.weights is not None:
             block.arrays[-1][:] = draw.weights
+        if revise:
+            revise(gather.refs, block.arrays)
         obs, action, extras, next_obs = gather.run()
         sums, taken, stops, discounts, weights = outlet.deliver(block)
+        if reader.store.reward_shape:
+            sums = reader.vector_returns(gather.refs[index.frames], horizon)
         idxs, ck = torch.from_numpy(ids), draw.ck
         return Batch(
             obs, action, extras, next_obs, sums, taken, stops, discounts, weights, idxs, ck

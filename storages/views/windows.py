@@ -1,0 +1,183 @@
+"""Consecutive rows around any step: action chunks, short rollouts, and a world model's chunks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from storages import checks
+from storages.batch import WindowBatch
+from storages.memory.copies import NOWHERE
+from storages.native.compiling import kernel
+from storages.native.threads import threads_for
+from storages.store.index import STEP, STOPS_BOOTSTRAP, TRUNCATED, Index, id_in, step_at
+from storages.views.planning import (
+    VALID,
+    Columns,
+    n_step_sum,
+    new_columns,
+    plan_rows,
+    prefetch_cell,
+)
+from storages.views.reader import Draw, Gather, Reader, View
+
+
+@dataclass(frozen=True)
+class Window(View[WindowBatch]):
+    """Reads `before + length + 1` time-major rows, of which row `before` is the drawn step.
+
+    Attributes:
+        length: The steps from the drawn one on. One more row has the observation after them.
+        before: The steps before it.
+        edge: Where its trajectory is too short, rows are "zeros", or "repeat" the nearest, or
+            "cross" into the env's next trajectories. With "skip" such a step is not drawn.
+        obs_at: Read only the observations at these offsets from the drawn step.
+    """
+
+    length: int
+    before: int = 0
+    edge: str = "zeros"
+    obs_at: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        length, before = (
+            checks.integer("length", self.length),
+            checks.integer("before", self.before, 0),
+        )
+        vars(self).update(length=length, before=before)
+        if (
+            checks.choice("edge", self.edge, ("zeros", "repeat", "skip", "cross")) == "cross"
+            and before
+        ):
+            raise ValueError(f"edge='cross' runs only forward, so before must be 0, got {before}")
+        if self.obs_at is not None:
+            if np.ndim(self.obs_at) != 1 or not len(self.obs_at):
+                raise ValueError(f"obs_at must list offsets, such as (0,), got {self.obs_at!r}")
+            name = f"with before={before} and length={length}, an offset in obs_at"
+            vars(self)["obs_at"] = tuple(
+                checks.integer(name, at, -before, length) for at in self.obs_at
+            )
+
+    @property
+    def accepts(self) -> Any:
+        """None if a window can start at any step, and otherwise the test of where it can."""
+        return self._is_whole if self.edge in ("skip", "cross") else None
+
+    def read(self, reader: Reader, draw: Draw) -> WindowBatch:
+        self._check_fit(reader)
+        ids, index, crosses = draw.ids, reader.store.index, self.edge == "cross"
+        plan = reader.plan(_Plan, self.before + self.length + 1, len(ids), settings=(self.obs_at,))
+        block, step_ids = plan.outlet.lend(), np.empty(plan.flags.shape, np.int64)
+        threads, rows = threads_for(step_ids.size), (block.arrays[0], plan.flags)
+        plan_rows(threads, index, ids, self.before, crosses, plan.columns, plan.refs, rows)
+        horizon = self.length, reader.gamma
+        _finish(index, horizon, self.before, plan.rows, step_ids, block.arrays)
+        if draw.weights is not None:
+            block.arrays[-1][:] = draw.weights
+        outputs = plan.outlet.deliver(block)
+        if reader.store.reward_shape:
+            outputs[0] = reader.vector_returns(plan.slots, (1, 0.0))
+            outputs[-4] = reader.vector_returns(plan.slots[self.before], horizon)
+        if self.edge == "repeat":
+            _repeat_edges(plan.columns, plan.refs.reshape(-1, *step_ids.shape))
+        ids_and_ck = torch.from_numpy(step_ids), torch.from_numpy(ids), draw.ck
+        values: Any = *plan.gather(self.before), *outputs, *ids_and_ck
+        return WindowBatch(*values)
+
+    def _is_whole(self, reader: Reader, ids: np.ndarray) -> np.ndarray:
+        self._check_fit(reader)
+        found = np.empty(len(ids), bool)
+        _find_whole(reader.store.index, ids, self.before, self.length, self.edge == "cross", found)
+        return found
+
+    def _check_fit(self, reader: Reader) -> None:
+        store, steps = reader.store, self.before + self.length
+        if steps * (store.envs.num_proc if store.is_in_step else 1) > store.capacity:
+            raise ValueError(
+                f"this window is longer than the ring: before + length is {steps:,} steps, but "
+                f"capacity / num_proc is {store.capacity // store.envs.num_proc:,}"
+            )
+
+
+class _Plan:
+    def __init__(self, reader: Reader, num_rows: int, count: int, obs_at: Any) -> None:
+        rows, self._obs_at = (num_rows, count), obs_at and np.array(obs_at)
+        if obs_at is None:
+            self._steps = Gather(reader, ("obs", "step"), rows)
+            self.refs = self._steps.refs
+        else:
+            self._obs = Gather(reader, ("obs",), (len(obs_at), count))
+            self._steps = Gather(reader, ("step",), rows)
+            self.refs = np.empty((len(self._obs.refs) + 1, num_rows * count), np.int64)
+            self._steps.refs = self.refs[-1:]
+        self.columns, self.flags = new_columns(count), np.empty(rows, np.uint8)
+        self.slots = self.refs[-1].reshape(rows)
+        self.rows = self.columns, self.slots, self.flags
+        by_item = torch.float32, torch.float32, torch.int64, torch.float32
+        self.outlet = reader.outlet(
+            (torch.float32, rows), *[(torch.bool, rows)] * 6, *((of, (count,)) for of in by_item)
+        )
+
+    def gather(self, before: int) -> tuple[Any, ...]:
+        if self._obs_at is None:
+            return self._steps.run()
+        frames = self.refs[:-1].reshape(-1, *self.flags.shape)
+        self._obs.refs[:] = frames.take(before + self._obs_at, 1).reshape(len(frames), -1)
+        return *self._obs.run(), *self._steps.run()
+
+
+@kernel
+def _find_whole(
+    index: Index, ids: np.ndarray, before: int, length: int, crosses: bool, found: np.ndarray
+) -> None:
+    """Whether each id's window has an observation in every row."""
+    for i in range(len(ids)):
+        prefetch_cell(index, ids[i], 0)
+    for i in range(len(ids)):
+        entry, age = step_at(index, ids[i])
+        trajectory = index.trajectories[entry]
+        found[i], missing = (
+            entry and age - before >= trajectory.oldest,
+            length - trajectory.length + age,
+        )
+        while crosses and missing > 0 and trajectory.following:
+            trajectory = index.trajectories[trajectory.following]
+            missing -= trajectory.length + 1 - trajectory.oldest
+        found[i] &= missing <= 0
+
+
+@kernel
+def _finish(
+    index: Index,
+    horizon: tuple[int, float],
+    before: int,
+    rows: tuple[Columns, np.ndarray, np.ndarray],
+    step_ids: np.ndarray,
+    outputs: tuple[np.ndarray, ...],
+) -> None:
+    """Turn planned rows into masks and ids, and sum the return of each drawn step."""
+    (columns, slots, flags), (length, gamma) = rows, horizon
+    _, terminated, truncated, valid, mask, first, last, returns, discount, taken, weights = outputs
+    for t in range(len(flags)):
+        for s in range(flags.shape[1]):
+            flag, slot = flags[t, s], slots[t, s]
+            terminated[t, s], truncated[t, s] = flag & STOPS_BOOTSTRAP != 0, flag & TRUNCATED != 0
+            valid[t, s], mask[t, s] = flag != 0, flag & STEP != 0
+            first[t, s] = slot != NOWHERE and index.cells[slot].age == 0
+            last[t, s] = flag == VALID and (t < columns.stop[s] or columns.is_over[s] != 0)
+            step_ids[t, s] = -1 if slot == NOWHERE else id_in(index.head, slot)
+    for s, slot in enumerate(slots[before]):
+        returns[s], discount[s], taken[s], weights[s] = 0, 0, 0, 1
+        if slot != NOWHERE:
+            returns[s], discount[s], taken[s], _ = n_step_sum(index, slot, length, gamma)
+
+
+@kernel
+def _repeat_edges(columns: Columns, refs: np.ndarray) -> None:
+    """Point the rows outside each trajectory at its nearest observation and its nearest step."""
+    for r in range(len(refs)):
+        for t in range(refs.shape[1]):
+            for s in range(refs.shape[2]):
+                last = columns.stop[s] - (r == len(refs) - 1)
+                refs[r, t, s] = refs[r, max(min(t, last), columns.first[s], 0), s]
