@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from storages import checks
+from storages.distributed.merging import merge
 from storages.distributed.messages import Position
 from storages.distributed.recipe import Recipe
 from storages.fields import dtype_name
 from storages.files.archive import CheckpointError, check_version, replacing
-from storages.files.merging import merge
 from storages.replay import ReplayBuffer
 from storages.saving import load
 from storages.store.schema import Schema

@@ -1,12 +1,10 @@
 """A writer's newest rows, in a small store of their own, whose arrays travel to the shard."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from storages.memory.copies import Tables
 from storages.sequences import Sequences
 from storages.steps import StepBuffer
 from storages.store import saved
@@ -76,17 +74,12 @@ class Tray(StepBuffer):
     def unpack(self, steps: Steps) -> Iterator[tuple[np.ndarray, np.ndarray, dict[str, Any]]]:
         """Each block's envs, which of them start a trajectory, and its arguments of `extend`."""
         store = self._store
-        store.payload = payload = store.payload or store.new_payload(steps.schema)
-        # Ray's arrays are read-only, and a kernel takes arrays of one type.
-        store.index = Index._make(map(copy.copy, steps.store_index))
-        records, first_obs, states = map(np.copy, steps.tables)
-        payload.first_obs.tables = Tables(records, first_obs)
-        payload.states.tables = Tables(states, states)
+        saved.show(store, steps.schema, steps.store_index, steps.tables)
         for ids in steps.ids:
             columns = self.take_ids(ids)
             del columns["idxs"]
             columns["errors"] = steps.errors[ids.ravel() % store.slots]
-            if payload.has_states:
+            if steps.schema.state.fields:
                 gather = Gather(self._reader, ["state"], ids.shape)
                 gather.refs[0] = ~store.index.cells["state"][ids.ravel() % store.slots]
                 (columns["state"],) = gather.run()

@@ -80,7 +80,7 @@ class Store:
         most_changes = 2 * self._chunk + (spacing.wait + spacing.burn_in + frames + 1) * num_proc
         tails, current = np.zeros(num_proc, boundaries.TAIL), np.zeros(num_proc, np.uint32)
         latest = np.full((frames, num_proc), NOWHERE)
-        changes, scratch = np.zeros((2, most_changes + 1), np.int64)
+        changes, scratch = np.empty((2, most_changes + 1), np.int64)
         self.ledger = Ledger(
             self.capacity, spacing, self.items, tails, current, latest, changes, scratch
         )
