@@ -20,7 +20,8 @@ from storages.store.intake import copy_signal
 from storages.store.ledger import Spacing
 from storages.store.payload import stack_depths
 from storages.store.schema import NO_STATE, named_leaves, qualify
-from storages.store.store import Follower, Location, Store
+from storages.store.store import Location
+from storages.store.writing import Follower, WritableStore
 from storages.views.reader import Draw, Reader
 from storages.views.transitions import Transitions
 
@@ -53,7 +54,7 @@ class StoreOptions(TypedDict, total=False):
 class StepBuffer(Saveable):
     """A `[time, num_proc]` ring of env steps. `ReplayBuffer` describes the arguments."""
 
-    _store: Store
+    _store: WritableStore
     _reader: Reader
     _sequences: Any
     _follower: Follower | None = None
@@ -108,7 +109,7 @@ class StepBuffer(Saveable):
         )
         self._sequences = sequences
         spacing = sequences.spacing(size, n_step) if sequences else Spacing()
-        self._store = Store(size, shape, rules, spacing, depths, declared, self._memory)
+        self._store = WritableStore(rules, size, shape, spacing, depths, declared, self._memory)
         self._reader = Reader(self._store, n_step, gamma, self.device, self._guard.random)
 
     def __len__(self) -> int:
@@ -333,7 +334,7 @@ class StepBuffer(Saveable):
         env_ids: Any,
         valid: Any,
     ) -> None:
-        """Pass the arguments of `Store.write` on, with what was left out filled in."""
+        """Pass the arguments of `WritableStore.write` on, with what was left out filled in."""
         obs, action, extras, state, next_obs = values
         if signals[-1] is None:
             del signals[-1]

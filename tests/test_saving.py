@@ -205,7 +205,7 @@ def test_ctrl_c_at_any_call_leaves_a_buffer_that_saves_and_goes_on(call):
         buffer.cut() if call == "cut" else world.feed(buffer, rows=2 if call == "extend" else None)
 
     def interrupt(frame, event, _):  # Python handles signals at these two events
-        inside = frame.f_code.co_filename.endswith(("store.py", "prioritized.py"))
+        inside = frame.f_code.co_filename.endswith(("writing.py", "prioritized.py"))
         if inside and event in ("call", "c_return") and next(events) == moment:
             raise KeyboardInterrupt
 

@@ -14,12 +14,12 @@ from storages.store import ledger
 from storages.store.index import HELD, Index
 from storages.store.intake import Doubt
 from storages.store.schema import GROUPS, Nest, Schema
-from storages.store.store import Store
+from storages.store.writing import WritableStore
 
 _MAX_RETURN = 1e100
 
 
-def state(store: Store) -> tuple[dict[str, Any], dict[str, Any]]:
+def state(store: WritableStore) -> tuple[dict[str, Any], dict[str, Any]]:
     """Plain values, and views of all that is stored by their names in a file."""
     nests = store.payload.schema.nests if store.payload else []
     count = store.index.trajectories["stop"].nonzero()[0].max(initial=0).item() + 1
@@ -31,7 +31,7 @@ def state(store: Store) -> tuple[dict[str, Any], dict[str, Any]]:
     return header, _index_arrays(store, owners) | _payload_arrays(store, count)
 
 
-def restore(store: Store, saved: Mapping[str, Any], archive: Archive) -> None:
+def restore(store: WritableStore, saved: Mapping[str, Any], archive: Archive) -> None:
     """Fill a fresh store from what `state` gave."""
     _restore_head(store, saved)
     owners = np.zeros(checks.integer("num_owners", saved["num_owners"], 1, store.slots + 1), "i4")
@@ -61,7 +61,7 @@ def restore(store: Store, saved: Mapping[str, Any], archive: Archive) -> None:
         store.doubts = [Doubt(0, np.empty(0), b"")]  # no array is left to watch
 
 
-def show(store: Store, schema: Schema, index: Index, tables: Sequence[np.ndarray]) -> None:
+def show(store: WritableStore, schema: Schema, index: Index, tables: Sequence[np.ndarray]) -> None:
     """Let a store that is only read show the index and the tables of a like one, unchecked."""
     store.payload = payload = store.payload or store.new_payload(schema)
     # They may be read-only, and a kernel takes arrays of one type.
@@ -71,7 +71,7 @@ def show(store: Store, schema: Schema, index: Index, tables: Sequence[np.ndarray
     payload.states.tables = Tables(states, states)
 
 
-def _restore_head(store: Store, saved: Mapping[str, Any]) -> None:
+def _restore_head(store: WritableStore, saved: Mapping[str, Any]) -> None:
     head, end = store.head, checks.integer("end", saved["end"], 0, 2**61 if saved["schema"] else 0)
     start = checks.integer("start", saved["start"], max(0, end - store.capacity), end)
     if not checks.flag("in_step", saved["in_step"]):
@@ -86,13 +86,13 @@ def _restore_head(store: Store, saved: Mapping[str, Any]) -> None:
     )
 
 
-def _index_arrays(store: Store, owners: np.ndarray) -> dict[str, Any]:
+def _index_arrays(store: WritableStore, owners: np.ndarray) -> dict[str, Any]:
     used = store.used_slots
     arrays = {"cells": store.index.cells[:used], "tails": store.ledger.tails, "owners": owners}
     return arrays | ({"rewards": store.index.rewards[:used]} if store.reward_shape else {})
 
 
-def _payload_arrays(store: Store, num_first_obs: int) -> dict[str, Any]:
+def _payload_arrays(store: WritableStore, num_first_obs: int) -> dict[str, Any]:
     if (payload := store.payload) is None:
         return {}
     records, first_obs = payload.first_obs.tables
@@ -103,6 +103,6 @@ def _payload_arrays(store: Store, num_first_obs: int) -> dict[str, Any]:
     }
 
 
-def _state_entries(store: Store) -> np.ndarray:
+def _state_entries(store: WritableStore) -> np.ndarray:
     has_states = store.payload and store.payload.has_states
     return store.index.cells["state"][: store.used_slots if has_states else 0]
