@@ -6,6 +6,14 @@ from storages.memory.tensor import TensorMemory
 from tests.helpers import needs_cuda
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep a file on one worker for its fixtures, and Ray on one, or two Rays starve each other."""
+    for item in items:
+        starts_ray = "distributed" in item.nodeid or "shard" in item.name
+        item.add_marker(pytest.mark.xdist_group("ray" if starts_ray else item.path.stem))
+
+
 @pytest.fixture(
     params=[
         "ram",
@@ -27,9 +35,14 @@ def placement(request, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def one_thread():
-    """Small networks on several threads crawl when the machine is busy."""
+def set_threads():
+    """Sets the number of torch's threads until the test ends."""
     before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
+    yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def one_thread(set_threads):
+    """Small networks on several threads crawl when the machine is busy."""
+    set_threads(1)

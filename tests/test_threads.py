@@ -1,16 +1,18 @@
 import copy
-import functools
 import multiprocessing
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
 import storages
 from benchmarks.durability import soak
 from storages import EREBuffer, Sequences
+from storages.native.compiling import inline, kernel
+from storages.native.threads import share
 from tests.helpers import assert_same, make
 from tests.world import World
 
@@ -56,8 +58,7 @@ def test_a_learner_never_sees_a_half_written_row(eager_switching, placement, tmp
 
 @pytest.mark.parametrize("alpha", [0, 0.6])
 @pytest.mark.parametrize("sequences", [None, Sequences(5, 3, 2)])
-def test_a_large_batch_is_the_same_on_any_number_of_threads(sequences, alpha, request):
-    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+def test_a_large_batch_is_the_same_on_any_number_of_threads(sequences, alpha, set_threads):
     rng = np.random.default_rng(0)
     options = {"n_step": 3, "frame_stack": {"pixels": 3}, "sequences": sequences, "alpha": alpha}
     buffer = make(EREBuffer, 300, 3, "next_step", **options)
@@ -66,18 +67,56 @@ def test_a_large_batch_is_the_same_on_any_number_of_threads(sequences, alpha, re
 
     batches = []
     for threads in 1, 2, 3, 4:
-        torch.set_num_threads(threads)
+        set_threads(threads)
         batches.append(copy.deepcopy(buffer).sample(1531))
         assert_same(batches[0], batches[-1])
 
 
-def test_a_forked_child_samples_large_batches():
+@pytest.mark.parametrize(
+    ("batch_size", "width", "helpers"), [(32, 1, 0), (2000, 1, 2), (32, 20_000, 2)]
+)
+def test_only_a_large_batch_is_shared_among_threads(batch_size, width, helpers, set_threads):
+    """OpenMP starts a team for each thread that first shares work, so a new one shows its own."""
+
+    def count_helpers():
+        before = {thread.id for thread in psutil.Process().threads()}
+        buffer.sample(batch_size)
+        return len({thread.id for thread in psutil.Process().threads()} - before)
+
+    buffer = make()
+    add_constant(buffer, 7, width)
+    buffer.sample(1)
+    set_threads(3)
+    with ThreadPoolExecutor(1) as new_thread:
+        assert new_thread.submit(count_helpers).result() == helpers
+
+
+@inline
+def mark_part(start, stop, marks):
+    marks[start:stop] = start
+
+
+@kernel
+def mark_parts(threads, marks):
+    share(threads, len(marks), mark_part, (marks,))
+
+
+@pytest.mark.parametrize(
+    ("threads", "starts"), [(1, [0] * 7), (2, [0, 0, 0, 3, 3, 3, 3]), (3, [0, 0, 2, 2, 4, 4, 4])]
+)
+def test_each_thread_gets_an_even_part(threads, starts):
+    mark_parts(threads, marks := np.full(7, -1))
+    assert marks.tolist() == starts
+
+
+def test_a_forked_child_samples_large_batches(set_threads):
     def sample():
         batch = buffer.sample(2000)
         sys.exit(0 if (batch.obs.numpy() == 7).all() else 1)
 
     buffer = make(EREBuffer, alpha=0.6)
     add_constant(buffer, 7)
+    set_threads(2)
     buffer.sample(2000)  # starts the parent's threads
     child = multiprocessing.get_context("fork").Process(target=sample, daemon=True)
     child.start()
