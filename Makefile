@@ -1,16 +1,30 @@
 BIN := .venv/bin
 
-.PHONY: demo test test-oldest lint peers test-pytorchrl
+# A second OpenMP thread in each worker would only spin against the other worker.
+WORKERS ?= 2
+PYTEST := -m pytest --numprocesses $(WORKERS) --dist loadgroup
+test test-checked test-oldest: export OMP_NUM_THREADS ?= 1
+
+.PHONY: demo test test-checked test-oldest lint peers test-pytorchrl
 
 demo: .venv/installed
 	$(BIN)/relive train sac Pendulum-v1 --buffer per-ere --capacity 15000
 
 test: .venv/installed
-	$(BIN)/python -m pytest
+	$(BIN)/python $(PYTEST)
+
+# The core's tests with kernels that check every index, and the arguments of every call.
+test-checked: .venv/installed
+	RELIVE_CHECK_KERNELS=1 RELIVE_FUZZ=150 $(BIN)/python -m pytest \
+		tests/test_checked_kernels.py tests/test_sum_tree.py tests/test_odd_arrays.py \
+		tests/test_threads.py tests/test_fuzz_load.py \
+		tests/test_against_twin.py::test_every_memory_matches_the_twin \
+		tests/test_against_twin.py::test_envs_out_of_step_match_the_twin_in_the_smallest_rings
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 .venv/installed: setup.cfg constraints.txt
@@ -21,8 +35,8 @@ lint: .venv/installed
 # The tests on the oldest release of every dependency and extra that setup.cfg allows.
 # Minari needs NumPy 2, so it is left out of the first environment and tested in a second.
 test-oldest: .venv-oldest/installed .venv-oldest-minari/installed
-	.venv-oldest/bin/python -m pytest -k 'not minari'
-	.venv-oldest-minari/bin/python -m pytest -k 'minari or demonstrations'
+	.venv-oldest/bin/python $(PYTEST) -k 'not minari'
+	.venv-oldest-minari/bin/python $(PYTEST) -k 'minari or demonstrations'
 
 .venv-oldest/installed: EXCLUDED := minari
 .venv-oldest/installed .venv-oldest-minari/installed: setup.cfg
