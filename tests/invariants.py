@@ -48,9 +48,11 @@ def consistent_contents(buffer):
         return rows
 
     assert buffer.num_rows <= buffer.size
-    rows = buffer.take() if buffer.num_rows else {}
+    rows = buffer.take_ids(np.array(buffer.id_range)) if buffer.num_rows else {}
     steps = rows["idxs"][rows["valid"]] if rows else torch.zeros(0)
     assert len(buffer) == len(steps)
+    if rows:
+        check_neighbours(buffer, steps)
     assert not rows or rows["reward"].isfinite().all()
     if isinstance(buffer, RolloutBuffer):
         with contextlib.suppress(ValueError):  # it has no advantages yet
@@ -71,6 +73,14 @@ def consistent_contents(buffer):
     assert ((taken >= 1) & (taken <= buffer.n_step)).all()
     assert not buffer.sequences or batch.mask[0].all()
     return rows, batch, buffer.priorities(ids) if isinstance(buffer, PERBuffer) else None
+
+
+def check_neighbours(buffer, steps):
+    """Each step leads to the two ends of its trajectory, which are steps of the same env."""
+    here = buffer.locate(steps)
+    first, last = (buffer.locate(buffer.shift(steps, far)) for far in (-(2**31), 2**31))
+    assert torch.equal(first.env, here.env) and torch.equal(last.env, here.env)
+    assert not first.before.any() and torch.equal(last.before, here.before + here.after)
 
 
 def check_draws(buffer, ids):
@@ -113,7 +123,7 @@ def example_step(buffer):
     """One row of the buffer's own fields, or None if public calls do not show them all."""
     if not buffer.num_rows or (buffer.sequences and not buffer.can_sample):
         return None
-    row = buffer.take(0)
+    row = buffer.take_ids(buffer.id_range.start + np.arange(buffer.num_proc))
     example = {name: row[name] for name in ("obs", "action", "extras")}
     if buffer.sequences and (state := buffer.get(buffer.item_ids()[:1]).state) is not None:
         example["state"] = state

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import storages
-from tests.formats import make_1, make_sharded_2
+from tests.formats import make_1, make_2, make_sharded_2
 from tests.formats.make_1 import BUFFERS, CASES, PICKLED, SHARDED
 from tests.helpers import fits
 
@@ -64,6 +64,17 @@ def test_a_file_of_version_1_is_drawn_from_by_its_priorities(name):
     buffer, expected = storages.load(BUFFERS / f"{name}.relive"), recorded(BUFFERS / f"{name}.npz")
     masses = expected["0 priorities"] ** expected["0 alpha"]
     assert fits(buffer.sample(20_000).idxs, dict(zip(expected["0 get['idxs']"], masses)))
+
+
+@pytest.mark.parametrize("name", make_2.IN_STEP)
+def test_a_file_of_version_2_goes_on_as_that_of_version_1_did(name):
+    assert_goes_on_as_recorded(storages.load(make_2.BUFFERS / f"{name}.relive"), name)
+
+
+@pytest.mark.parametrize("name", make_2.OUT_OF_STEP)
+def test_a_file_of_version_2_goes_on_out_of_step_as_it_did(name):
+    buffer = storages.load(make_2.BUFFERS / f"{name}.relive")
+    assert_equal(make_2.history(buffer), recorded(make_2.BUFFERS / f"{name}.npz"))
 
 
 def only(transitions, keys):

@@ -25,6 +25,7 @@ from storages import CheckpointError
 from storages.inspection import summarize
 from tests import forgery, invariants
 from tests.children import FORK, ChildDied, in_child
+from tests.formats import make_2
 from tests.formats.make_1 import BUFFERS, CASES, play
 
 SEEDS = range(*map(int, os.environ.get("RELIVE_FUZZ", "500").split(":")))
@@ -33,7 +34,7 @@ MOST_FAULTS = 20
 
 @pytest.fixture(scope="module")
 def originals(tmp_path_factory):
-    """Each file of version 1 and each as it is saved today, with the pickle to put it in."""
+    """Each file of version 1, each as it is saved today, and those out of step, with pickles."""
     path, found = tmp_path_factory.mktemp("originals") / "a", []
     for name, case in CASES.items():
         buffer = storages.load(old := BUFFERS / f"{name}.relive")
@@ -42,6 +43,13 @@ def originals(tmp_path_factory):
         buffer.save(path)
         found += [(f"{name}, version 1", old.read_bytes(), pickled)]
         found += [(f"{name}, saved again", path.read_bytes(), pickled)]
+    for name in make_2.OUT_OF_STEP:
+        buffer = storages.load(make_2.BUFFERS / f"{name}.relive")
+        pickled = forgery.pickle_around(buffer)
+        for t in range(make_2.NUM_CALLS, make_2.NUM_CALLS + 20, 5):
+            make_2.play(buffer, t, t + 5)
+            buffer.save(path)
+            found += [(f"{name}, after {t + 5} calls", path.read_bytes(), pickled)]
     return found
 
 
