@@ -164,4 +164,4 @@ class PERBuffer(ReplayBuffer[Default]):
         self._set_beta(archive.header["settings"]["beta"], origin)
         if isinstance(sampler, Prioritized):
             archive.read_into("masses", sampler.leaves[: self._store.used_slots])
-            sampler.rebuild(self._store)
+            sampler.rebuild(self._store, self.alpha)

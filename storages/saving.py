@@ -166,7 +166,7 @@ def _read(
         kind.__init__(buffer, **kind._arguments(header["settings"]), **placement)
         if buffer._settings.keys() != header["settings"].keys():
             raise ValueError("its settings are not those of its class")
-        if not header["generator"]["state"]["inc"] % 2:
+        if header["generator"]["state"]["inc"] % 2 != 1:
             raise ValueError("its generator is in a state that no seed leads to")
         buffer._guard.random.bit_generator.state = header["generator"]
         buffer._restore(saved)

@@ -147,5 +147,17 @@ def test_bad_masses_are_refused(given):
     assert_refused("masses", lambda _: given, "masses")
 
 
+def test_a_bad_beta_and_a_draw_without_masses_are_refused():
+    assert_refused("beta", lambda _: np.nan, "beta")
+    assert_refused("draw", lambda _: np.array([2, 3]), "ids, and their masses")
+
+
+def test_an_id_from_before_the_window_is_refused():
+    buffer = count_up(make(EREBuffer, 9, cmin=2, sampler=(sampler := ById())), 9)
+    sampler.draw = lambda *_: ([8, 6], None)
+    with pytest.raises(ValueError, match="id 6, which is not among the 2 newest"):
+        buffer.draw(2, 2)
+
+
 def test_a_sampler_that_calls_its_buffer_is_told_so():
     assert_refused("masses", ReplayBuffer.item_ids, "cannot call it", RuntimeError)

@@ -36,16 +36,17 @@ class Prioritized(Sampler):
         self._nodes, self._masses = np.empty(len(store.ledger.changes), np.int64), np.empty(0)
         if len(masses):
             self.leaves[store.item_ids() % store.slots] = masses
-            self.rebuild(store)
+            sum_tree.rebuild(self.tree)
 
-    def rebuild(self, store: Store) -> None:
-        """Check the leaves after they were written, and sum them anew."""
+    def rebuild(self, store: Store, alpha: float) -> None:
+        """Check the leaves after they were loaded, and sum them anew."""
         leaves, is_item = self.leaves[: store.used_slots], store.slots_with_items()
-        if (
-            not np.array_equal(leaves > 0, is_item)
-            or not ((leaves >= 0) & (leaves <= MAX_MASS)).all()
-        ):
-            raise ValueError("its priorities do not match its items")
+        extremes = np.array([leaves.min(where=is_item, initial=1), leaves.max(initial=1)])
+        with np.errstate(all="ignore"):
+            priorities = extremes ** (1 / alpha)
+        is_in_range = extremes[1] <= MAX_MASS and 0 < priorities[0] <= priorities[1] < np.inf
+        if not is_in_range or not np.array_equal(np.sign(leaves), is_item):
+            raise ValueError("its priorities do not match its items, or are out of range")
         sum_tree.rebuild(self.tree)
 
     def masses(self, store: Store, ids: np.ndarray) -> np.ndarray:

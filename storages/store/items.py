@@ -81,6 +81,12 @@ def start_of_newest(items: Items, ck: int) -> int:
 
 
 @kernel
+def first_of_newest(items: Items, ck: int) -> int:
+    """`start_of_newest`, for Python."""
+    return start_of_newest(items, ck)
+
+
+@kernel
 def list_newest(items: Items, ids: np.ndarray) -> None:
     """Fill `ids` with the newest items, oldest first."""
     cell_id = items.head[0].end

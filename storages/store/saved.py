@@ -38,6 +38,8 @@ def restore(store: WritableStore, saved: Mapping[str, Any], archive: Archive) ->
     for name, array in _index_arrays(store, owners).items():
         archive.read_into(name, array)
     if saved["schema"]:
+        if set(saved["schema"]) != set(GROUPS):
+            raise ValueError("its schema is not that of a step")
         nests = [Nest.from_json(root, saved["schema"][root], store.declared) for root in GROUPS]
         store.payload = store.new_payload(Schema(nests, store.declared))
         store.reserve_trajectories(store.payload, len(owners) - 1)
