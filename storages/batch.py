@@ -71,6 +71,8 @@ class BaseBatch:
 
     def __getitem__(self, index: Any) -> Self:
         """The items at a slice, an array of positions or a mask."""
+        if isinstance(index, tuple):
+            raise TypeError("a batch is indexed along its batch axis alone; index a field instead")
         if not isinstance(index, slice):
             index = torch.as_tensor(index, device="cpu")
             if index.ndim != 1:

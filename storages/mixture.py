@@ -12,11 +12,12 @@ from torch import Tensor
 
 from storages import checks
 from storages.batch import ID_FIELDS, Form, flatten_batch
-from storages.fields import as_array, as_ids
+from storages.fields import as_array, as_ids, as_numpy
 from storages.mixing import Joiner, deal, places_in_cat, tag
 from storages.samplers.sampler import NothingToDraw
 from storages.sharing import Guard
 from storages.source import Default, Source, as_errors, as_item_ids
+from storages.store.boundaries import MAX_REWARD
 
 _UNLIKE = "the buffers of a mixture are unlike"
 
@@ -114,12 +115,16 @@ class Mixture(Source[Default]):
             raise ValueError(f"values has shape {tuple(values.shape)}, but idxs has {ids.shape}")
         values, known = values.reshape(ids.size, *values.shape[ids.ndim :]), ids.ravel() != -1
         parts = list(self._split(ids.ravel()[known]))
-        for buffer, own_ids, _ in parts:
+        values = values[np.flatnonzero(known)]
+        if name == "reward" and not abs(as_numpy(name, values)).sum(dtype=float) <= MAX_REWARD:
+            raise ValueError("reward must be finite in float32")
+        for buffer, own_ids, places in parts:  # no buffer changes until all have agreed
             if not hasattr(buffer, "set_values"):
                 raise ValueError(f"a {type(buffer).__name__} cannot rewrite its steps")
             buffer._check_report(own_ids, np.zeros(len(own_ids)))
+            buffer.set_values(name, np.full(len(own_ids), -1), values[places])
         for buffer, own_ids, places in parts:
-            buffer.set_values(name, own_ids, values[np.flatnonzero(known)[places]])
+            buffer.set_values(name, own_ids, values[places])
 
     def _sample(self, batch_size: int, view: Any, k: int, num_batches: int) -> Any:
         return self._mix(self._shares, batch_size, (view, k, num_batches))

@@ -1,6 +1,6 @@
 """Replay: a store, a sampler and a view, put together."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Self, TypeVar, Unpack, overload
@@ -213,7 +213,7 @@ class ReplayBuffer(StepBuffer, Source[Default]):
     def _accepted(self, view: Any, ids: np.ndarray) -> np.ndarray:
         if not (accepts := getattr(view, "accepts", None)):
             return np.ones(len(ids), bool)
-        if (found := np.asarray(accepts(self._reader, ids))).shape != ids.shape:
+        if (found := np.asarray(accepts(self._reader, ids.copy()))).shape != ids.shape:
             raise ValueError(f"a view's accepts must give a bool for each id, got {found.shape}")
         return found.astype(bool, copy=False)
 
@@ -252,11 +252,10 @@ class ReplayBuffer(StepBuffer, Source[Default]):
         return errors
 
     def _check_sizes(self, errors: np.ndarray) -> None:
-        """Raise for finite errors that the sampler cannot take."""
+        """Without priorities, any size will do."""
 
-    def _reporter(self, errors: np.ndarray) -> Callable[[np.ndarray], None]:
-        self._check_sizes(errors)
-        return lambda ids: self._sampler.update(self._store, ids, errors)
+    def _report(self, ids: np.ndarray, errors: np.ndarray) -> None:
+        self._sampler.update(self._store, ids, errors)
 
     def _by_item(self, ids: np.ndarray, by_step: np.ndarray) -> np.ndarray:
         errors = np.empty(len(ids))

@@ -1,6 +1,7 @@
 """The writing half of a buffer, which replay and rollout buffers share."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypedDict
 
@@ -353,13 +354,30 @@ class StepBuffer(Saveable):
         if not np.isfinite(errors).all():
             raise ValueError("errors must be finite, but some are NaN or infinite")
         errors = errors.reshape(count or 1, -1)[:, envs.argsort()].ravel()  # in the order of ids
-        report = self._reporter(errors)
+        self._check_sizes(errors)
         self._write_rows(count, *arguments)
-        report(np.arange(first, first + len(errors)))
+        self._report(ids := np.arange(first, first + len(errors)), errors)
+        if self._store.doubts:  # a step that is held is no item yet
+            held = ~self._store.are_items(ids)
+            self._store.after_doubts = partial(self._report, ids[held], errors[held])
 
-    def _reporter(self, errors: np.ndarray) -> Callable[[np.ndarray], None]:
-        """What takes these errors once their ids are known. It raises now if it cannot."""
+    def _check_sizes(self, errors: np.ndarray) -> None:
+        """Raise for finite errors that `_report` cannot take."""
         raise ValueError(f"a {type(self).__name__} has no priorities, and takes no errors=")
+
+    def _report(self, ids: np.ndarray, errors: np.ndarray) -> None:
+        raise NotImplementedError
+
+    @contextmanager
+    def _envs_set_aside(self) -> Iterator[None]:
+        """For adding steps from elsewhere, after which the envs go on where they were."""
+        with self._guard.locked():
+            resume = self._store.set_aside(self._follower)
+        try:
+            yield
+        finally:
+            with self._guard.locked():
+                resume()
 
     @classmethod
     def _arguments(cls, settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -191,3 +191,16 @@ def test_a_missing_or_unfitting_dataset_gets_one_line(capsys, tmp_path):
         assert main(["train", "sac", "Pendulum-v1", "--prefill", str(dataset)]) == 2
         (line,) = capsys.readouterr().err.splitlines()
         assert message in line
+
+
+@pytest.mark.parametrize("num_proc", [1, 3])
+def test_a_reset_row_that_is_due_is_still_skipped_after_a_fill(num_proc):
+    def add(buffer, now, then, ended):
+        obs, next_obs = (np.full((num_proc, 3), value, np.float32) for value in (now, then))
+        buffer.add(obs, obs[:, :1], next_obs, obs[:, 0], ended, [False] * num_proc)
+
+    buffer, first_ends = make(num_proc=num_proc, autoreset="next_step"), np.arange(num_proc) == 0
+    add(buffer, 1, 2, first_ends)
+    before = adapter.fill(buffer, pendulum()) + num_proc
+    add(buffer, 2, 3, [False] * num_proc)
+    assert len(buffer) == before + num_proc - 1

@@ -71,7 +71,7 @@ def fill(
             f"the dataset's {dataset.total_steps:,} steps do not fit a capacity of "
             f"{buffer.capacity:,}; raise it, or choose fewer with dataset.filter_episodes"
         )
-    with _schedules_held(buffer):
+    with _schedules_held(buffer), buffer._envs_set_aside():
         for number, episode in enumerate(dataset.iterate_episodes()):
             rows: Any = optree.tree_map(lambda leaf: leaf[:, None], _steps(episode))
             rows = edit(rows) if edit else rows
@@ -79,9 +79,11 @@ def fill(
             valid = np.ones((len(rows["reward"]), 1), bool)
             if not buffer.settings["batched"]:
                 rows = _only_env(rows)
-            buffer.cut()
-            extend(**rows, valid=valid, env_ids=[number % buffer.num_proc])
-            buffer.cut()
+            try:
+                extend(**rows, valid=valid, env_ids=(env := [number % buffer.num_proc]))
+            except ValueError as error:
+                raise ValueError(f"episode {episode.id} is refused: {error}") from error
+            buffer.cut(env)
     return dataset.total_steps
 
 

@@ -1,6 +1,6 @@
 """A writer's newest rows, in a small store of their own, whose arrays travel to the shard."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,8 +68,11 @@ class Tray(StepBuffer):
         self._errors[self._held % store.slots] = errors[self._held % store.slots]
         return Steps(self.size - 1, store.payload.schema, store.index, tables, ids, errors, returns)
 
-    def _reporter(self, errors: np.ndarray) -> Callable[[np.ndarray], None]:
-        return lambda ids: self._errors.put(ids % self._store.slots, errors)
+    def _check_sizes(self, errors: np.ndarray) -> None:
+        """The shard does that."""
+
+    def _report(self, ids: np.ndarray, errors: np.ndarray) -> None:
+        self._errors[ids % self._store.slots] = errors
 
     def unpack(self, steps: Steps) -> Iterator[tuple[np.ndarray, np.ndarray, dict[str, Any]]]:
         """Each block's envs, which of them start a trajectory, and its arguments of `extend`."""
@@ -78,6 +81,7 @@ class Tray(StepBuffer):
         for ids in steps.ids:
             columns = self.take_ids(ids)
             del columns["idxs"]
+            columns["flags"] = store.index.cells["flags"][ids.ravel() % store.slots]
             columns["errors"] = steps.errors[ids.ravel() % store.slots]
             if steps.schema.state.fields:
                 gather = Gather(self._reader, ["state"], ids.shape)

@@ -17,6 +17,7 @@ from storages.distributed.chunks import Steps, Tray
 from storages.distributed.messages import Chunk, Draws, Orders, Position, Reply, Request, Status
 from storages.distributed.recipe import SHARED_OUT, Recipe
 from storages.replay import ReplayBuffer
+from storages.store.index import PLACEHOLDER
 
 
 class Shard:
@@ -109,9 +110,10 @@ class Shard:
         num_added, returns = buffer.num_added, store.returns
         layout = repr([nest.to_json() for nest in steps.schema.nests])
         for own, are_first, columns in self._tray(steps.chunk_rows, layout).unpack(steps):
-            errors, first = columns.pop("errors"), buffer.id_range.stop
+            errors, flags, first = columns.pop("errors"), columns.pop("flags"), buffer.id_range.stop
             buffer.cut(envs[own[are_first]])  # it may no longer hold the obs that would show a gap
             buffer.extend(**columns, env_ids=envs[own])
+            store.mark_placeholders(first + np.flatnonzero(flags & PLACEHOLDER))
             if len(rated := np.flatnonzero(~np.isnan(errors))):
                 buffer.update_priorities(first + rated, errors[rated])
         store.returns = returns + steps.returns  # only a writer sees its dropped steps
@@ -139,7 +141,7 @@ class Shard:
         if not (cks and buffer.can_sample and getattr(view, "accepts", None)):
             return cks, np.array(list(map(functools.cache(buffer.mass), cks)))
         ids = buffer._store.item_ids()
-        masses = buffer._sampler.masses(buffer._store, ids) * buffer._accepted(view, ids)
+        masses = buffer._sampler.masses(buffer._store, ids.copy()) * buffer._accepted(view, ids)
         totals = masses[::-1].cumsum()
         cks = np.maximum(cks, (totals > 0).argmax() + 1).tolist()  # back to an accepted item
         return cks, totals[np.subtract(cks, 1)]

@@ -40,4 +40,4 @@ class Given:
 
     def update(self, store: Store, ids: np.ndarray, errors: np.ndarray) -> None:
         check_errors(store, ids, errors)
-        self._sampler.update(store, ids, errors)
+        self._sampler.update(store, ids.copy(), errors.copy())

@@ -59,7 +59,7 @@ def draw_among(
     sampler: Sampler, store: Store, ids: np.ndarray, count: int, random: Random
 ) -> tuple[np.ndarray, np.ndarray]:
     """Draw from these items by their masses, in O(len(ids))."""
-    masses = np.asarray(sampler.masses(store, ids), np.float64)
+    masses = np.asarray(sampler.masses(store, ids.copy()), np.float64)
     if masses.shape != ids.shape or not (masses.min() >= 0 and 0 < masses.sum() < np.inf):
         raise ValueError("masses must give each id a finite number from 0 up, and not all 0")
     chosen = random.choice(len(ids), count, p=masses / masses.sum())

@@ -6,7 +6,7 @@ import numpy as np
 
 from storages.memory.copies import UNLIKE_EARLIER, UNLIKE_ITSELF
 from storages.native.compiling import inline, kernel
-from storages.store.index import ENDED, HELD, STEP, TERMINATED, TRUNCATED, Index
+from storages.store.index import ENDED, HELD, PLACEHOLDER, STEP, TERMINATED, TRUNCATED, Index
 
 # What is wrong with a cell. All but the last two are also the marks that a cell comes with.
 GAP, NOT_STACKED, NO_FINAL_OBS, BAD_REWARD, BAD_FLAG = UNLIKE_EARLIER, UNLIKE_ITSELF, 4, 8, 16
@@ -53,6 +53,9 @@ def classify(
     envs, _, vectors, rewards, given_flags, marks, roles, _ = rows
     num_begun = 0
     for i in range(len(marks)):
+        if marks[i] & ABSENT:
+            roles[i, 0] = roles[i, 1] = 0
+            continue
         size = abs(vectors[i, 0])
         if vectors.shape[1] > 1:
             rewards[i] = vectors[i].sum()
@@ -76,13 +79,13 @@ def classify(
             previous, age = roles[i - len(envs), 0], roles[i - len(envs), 1] + 1
         is_reset_row = rules & SKIP_RESET_ROWS != 0 and previous & ENDED != 0
         goes_on = is_open(previous) and age < MAX_AGE
-        if mark & (GAP | ABSENT) == GAP and previous & STEP and (goes_on or is_reset_row):
+        if mark & GAP and previous & STEP and (goes_on or is_reset_row):
             if not rules & CUT_AT_GAPS:
                 return GAP, i, 0
             goes_on = is_reset_row = False
 
         lacks_final_obs = mark & NO_FINAL_OBS and flags & ENDED
-        if mark & ABSENT or is_reset_row:
+        if is_reset_row:
             flags, goes_on = 0, False
         elif lacks_final_obs and not flags & TERMINATED:
             if not rules & DROP_WITHOUT_FINAL_OBS:
@@ -92,6 +95,7 @@ def classify(
             return NOT_STACKED, i, 0
         else:
             flags ^= STEP | HELD if mark & DOUBTFUL else 0
+            flags |= PLACEHOLDER if lacks_final_obs else 0
             num_begun += not goes_on
         roles[i, 0], roles[i, 1] = flags, age if goes_on else 0
     return 0, 0, num_begun

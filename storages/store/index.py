@@ -17,6 +17,7 @@ from storages.native.compiling import inline, kernel
 # The flags of a cell. One without STEP is a hole: a reset row, or a step that is dropped or HELD.
 STEP, TERMINATED, TRUNCATED, TERMINAL, HELD = 1, 2, 4, 8, 16
 ANCHOR = 32  # its obs is in the side store
+PLACEHOLDER = 64  # it terminated with no final observation, so its next_obs means nothing
 ENDED = TERMINATED | TRUNCATED
 STOPS_BOOTSTRAP = TERMINATED | TERMINAL
 

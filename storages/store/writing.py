@@ -27,6 +27,7 @@ class WritableStore(Store):
         self._rules = rules
         self._changes: Any = self.ledger.changes.data
         self.doubts: Sequence[Doubt] = ()
+        self.after_doubts: Callable[[], None] | None = None  # called once, when they are settled
         self._row: Intake | None = None
         self._narrowed: dict[int, Intake] = {}  # the same for `env_ids`, by their number
 
@@ -103,8 +104,27 @@ class WritableStore(Store):
         if self.doubts:
             self._change(ledger.cut, (np.array(reused, np.int64), True), follower)
             self._change(ledger.admit_held, (), follower)
-            self.doubts = ()
+            self.doubts, after_doubts, self.after_doubts = (), self.after_doubts, None
+            if after_doubts:
+                after_doubts()
         return reused
+
+    def set_aside(self, follower: Follower | None) -> Callable[[], None]:
+        """Cut, for steps from elsewhere. The call that it returns lets the envs go on."""
+        self.settle_doubts(follower)
+        tails, returns = self.ledger.tails.copy(), self.returns
+        tails["flags"] &= index.ENDED  # a reset row that is due stays so
+        self.cut(None, follower)
+
+        def resume() -> None:
+            self.cut(None, follower)
+            self.ledger.tails[:], self.returns = tails, returns
+
+        return resume
+
+    def mark_placeholders(self, ids: np.ndarray) -> None:
+        """Note that these recorded steps came with no final observation."""
+        self.index.cells["flags"][ids[ids >= self.span.start] % self.slots] |= index.PLACEHOLDER
 
     def rewrite(self, name: str, ids: np.ndarray, values: Any) -> None:
         """Change the reward or an extra of the ids that are stored steps."""

@@ -41,7 +41,7 @@ class RowByRow:
         infos: Any = [
             optree.tree_map(lambda leaf, i=i: leaf[i], info) if info else {} for i in range(count)
         ]
-        results = np.array([*map(self._function, achieved, desired, infos)])
+        results = np.array([*map(self._function, achieved.copy(), desired.copy(), infos)])
         results = results.reshape(count) if results.size == count else results
         # Equal results, or a square of goals, could agree by chance.
         if (

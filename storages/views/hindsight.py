@@ -1,5 +1,6 @@
 """Hindsight experience replay (Andrychowicz et al., 2017), at the time of reading."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
@@ -16,7 +17,7 @@ from storages.memory.copies import NOWHERE
 from storages.native.compiling import kernel
 from storages.native.intrinsics import RandomSource, next_random
 from storages.store.boundaries import MAX_REWARD
-from storages.store.index import TERMINAL, Index, find, step_at
+from storages.store.index import PLACEHOLDER, TERMINAL, Index, find, step_at
 from storages.views.goal_envs import RowByRow, goal_env
 from storages.views.planning import point_at_obs
 from storages.views.reader import Draw, Gather, Reader, View
@@ -84,19 +85,19 @@ class Hindsight(View[Batch]):
         """Change planned transitions. Each relabelled one brings a row for each of its steps."""
         index, places = reader.store.index, np.empty(len(ids), np.int64)
         rule = _STRATEGIES.index(self.strategy), self.share, reader.random.source
-        count, num_rows = _choose_goals(index, ids, outputs[1], rule, places, plan.gather.refs)
+        count, num_rows = _choose_goals(index, ids, outputs, rule, places, plan.gather.refs)
         achieved, desired, goals, _, extras = plan.gather.run()
         plan.relabelled = torch.from_numpy(places[:count]), goals[:count]
         if not count:
             return
         parts: Any = achieved, desired, extras
         rows: Any = optree.tree_map(lambda leaf: as_numpy("a goal", leaf)[:num_rows], parts)
+        ends = np.empty(0)
+        if self.terminated:  # it gets copies, as either function may change its arguments
+            ends = _checked("terminated", self.terminated(*copy.deepcopy(rows)), num_rows)
+            if (ends * (1 - ends)).any():
+                raise ValueError("Hindsight's terminated must return true, false, 0 or 1")
         rewards = _checked("reward", self.reward(*rows), num_rows)
-        ends = (
-            _checked("terminated", self.terminated(*rows), num_rows)
-            if self.terminated
-            else rewards[:0]
-        )
         _sum_again(index, ids, places[:count], reader.gamma, (rewards, ends), refs, outputs)
 
 
@@ -135,7 +136,7 @@ def _checked(name: str, result: Any, count: int) -> np.ndarray:
 def _choose_goals(
     index: Index,
     ids: np.ndarray,
-    taken: np.ndarray,
+    outputs: tuple[np.ndarray, ...],
     rule: tuple[int, float, RandomSource],
     places: np.ndarray,
     refs: np.ndarray,
@@ -145,11 +146,18 @@ def _choose_goals(
     `refs` gets what each step achieved, its new goal, each item's new goal, and each step.
     """
     (strategy, share, source), frames, count, row = rule, index.frames, 0, 0
+    _, taken, terminated, _, _ = outputs
     refs.fill(NOWHERE)
     for i in range(len(ids)):
         entry, age = step_at(index, ids[i])
         if entry and next_random(source) < share:
             last, oldest = index.trajectories[entry].length - 1, index.trajectories[entry].oldest
+            if index.trajectories[entry].is_over:  # a placeholder has achieved nothing
+                last -= index.cells[find(index, entry, last)].flags & PLACEHOLDER != 0
+            if age > last:
+                continue
+            if age + taken[i] > last + 1:
+                taken[i], terminated[i] = last + 1 - age, False
             first = age if strategy == _FUTURE else last if strategy == _FINAL else oldest
             goal = first + int(next_random(source) * (last + 1 - first))
             point_at_obs(index, entry, goal + 1, refs, 2 * frames, count)

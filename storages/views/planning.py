@@ -13,7 +13,7 @@ from storages.native.intrinsics import prefetch_item
 from storages.native.threads import share
 from storages.store.index import STOPS_BOOTSTRAP, Index, find, slot_of, step_at
 
-VALID = 64  # beside a step's flags: the row holds an observation
+VALID = 128  # beside a step's flags: the row holds an observation
 
 _LOOK_AHEAD = 24  # items whose cells are loading while one is planned
 

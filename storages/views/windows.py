@@ -11,7 +11,15 @@ from storages.batch import WindowBatch
 from storages.memory.copies import NOWHERE
 from storages.native.compiling import kernel
 from storages.native.threads import threads_for
-from storages.store.index import STEP, STOPS_BOOTSTRAP, TRUNCATED, Index, id_in, step_at
+from storages.store.index import (
+    PLACEHOLDER,
+    STEP,
+    STOPS_BOOTSTRAP,
+    TRUNCATED,
+    Index,
+    id_in,
+    step_at,
+)
 from storages.views.planning import (
     VALID,
     Columns,
@@ -80,7 +88,7 @@ class Window(View[WindowBatch]):
             outputs[0] = reader.vector_returns(plan.slots, (1, 0.0))
             outputs[-4] = reader.vector_returns(plan.slots[self.before], horizon)
         if self.edge == "repeat":
-            _repeat_edges(plan.columns, plan.refs.reshape(-1, *step_ids.shape))
+            _repeat_edges(plan.columns, plan.flags, plan.refs_by_row)
         ids_and_ck = torch.from_numpy(step_ids), torch.from_numpy(ids), draw.ck
         values: Any = *plan.gather(self.before), *outputs, *ids_and_ck
         return WindowBatch(*values)
@@ -112,8 +120,9 @@ class _Plan:
             self.refs = np.empty((len(self._obs.refs) + 1, num_rows * count), np.int64)
             self._steps.refs = self.refs[-1:]
         self.columns, self.flags = new_columns(count), np.empty(rows, np.uint8)
-        self.slots = self.refs[-1].reshape(rows)
-        self.rows = self.columns, self.slots, self.flags
+        self.refs_by_row = self.refs.reshape(-1, *rows)
+        self.slots = self.refs_by_row[-1]
+        self.rows = self.columns, self.refs_by_row, self.flags
         by_item = torch.float32, torch.float32, torch.int64, torch.float32
         self.outlet = reader.outlet(
             (torch.float32, rows), *[(torch.bool, rows)] * 6, *((of, (count,)) for of in by_item)
@@ -122,7 +131,7 @@ class _Plan:
     def gather(self, before: int) -> tuple[Any, ...]:
         if self._obs_at is None:
             return self._steps.run()
-        frames = self.refs[:-1].reshape(-1, *self.flags.shape)
+        frames = self.refs_by_row[:-1]
         self._obs.refs[:] = frames.take(before + self._obs_at, 1).reshape(len(frames), -1)
         return *self._obs.run(), *self._steps.run()
 
@@ -157,7 +166,7 @@ def _finish(
     outputs: tuple[np.ndarray, ...],
 ) -> None:
     """Turn planned rows into masks and ids, and sum the return of each drawn step."""
-    (columns, slots, flags), (length, gamma) = rows, horizon
+    (columns, refs, flags), (length, gamma), slots = rows, horizon, rows[1][-1]
     _, terminated, truncated, valid, mask, first, last, returns, discount, taken, weights = outputs
     for t in range(len(flags)):
         for s in range(flags.shape[1]):
@@ -166,6 +175,10 @@ def _finish(
             valid[t, s], mask[t, s] = flag != 0, flag & STEP != 0
             first[t, s] = slot != NOWHERE and index.cells[slot].age == 0
             last[t, s] = flag == VALID and (t < columns.stop[s] or columns.is_over[s] != 0)
+            if flag == VALID and flags[t - 1, s] & PLACEHOLDER:
+                valid[t, s] = False
+                for back in range(len(refs) - 1):
+                    refs[back, t, s] = NOWHERE
             step_ids[t, s] = -1 if slot == NOWHERE else id_in(index.head, slot)
     for s, slot in enumerate(slots[before]):
         returns[s], discount[s], taken[s], weights[s] = 0, 0, 0, 1
@@ -174,10 +187,11 @@ def _finish(
 
 
 @kernel
-def _repeat_edges(columns: Columns, refs: np.ndarray) -> None:
+def _repeat_edges(columns: Columns, flags: np.ndarray, refs: np.ndarray) -> None:
     """Point the rows outside each trajectory at its nearest observation and its nearest step."""
     for r in range(len(refs)):
         for t in range(refs.shape[1]):
             for s in range(refs.shape[2]):
-                last = columns.stop[s] - (r == len(refs) - 1)
+                last = min(columns.stop[s], len(flags))
+                last -= r == len(refs) - 1 or flags[last - 1, s] & PLACEHOLDER != 0
                 refs[r, t, s] = refs[r, max(min(t, last), columns.first[s], 0), s]
