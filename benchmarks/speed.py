@@ -11,13 +11,15 @@ import tyro
 
 from benchmarks.turns import print_head, print_row, take_turns
 from benchmarks.worker import Worker, checkout
-from benchmarks.workloads import Workload
+from benchmarks.workloads import IMAGES, Workload
 
 PEERS = ("cpprb", "tianshou", "flashbax", "stable_baselines3", "torchrl")
-Suite = Literal["core", "sequences", "pixels", "range", "bulk"]
+_OWN = "relive", "cold"
+Suite = Literal["core", "sequences", "pixels", "range", "bulk", "async", "views"]
 Row = tuple[Workload, str, tuple[int, ...]]
 
 _ONE, _EIGHT, _PIXELS = Workload(), Workload(envs=8), Workload(20_000, kind="pixels")
+_ASYNC, _IMAGES = Workload(envs=64, group=16), Workload(100_000, 8, IMAGES)
 # What the peers do in place of an operation that they lack.
 _PEERS_OPERATION = {"per_ere_sample": "per_sample", "ring_sample": "sample", "ring_store": "add"}
 
@@ -61,14 +63,35 @@ SUITES = {
         *_rows(Workload(5000, kind="pixels"), "get extend save load", 32),
         *_rows(Workload(200_000), "ring_sample ring_store", 256),
     ],
+    "async": _rows(_ASYNC, "async_sample async_add async_per_sample async_per_add", 256),
+    "views": [
+        *_rows(Workload(kind="goals", horizon=50), "hindsight_sample", 256),
+        *_rows(Workload(envs=64, kind="goals", horizon=50), "hindsight_sample", 256),
+        *_rows(_EIGHT, "window_sample", 256, 3),
+        *_rows(_EIGHT, "chunk_sample", 256, 16),
+        *_rows(_EIGHT, "cross_sample write_back_sample", 16, 64),
+        *_rows(_IMAGES, "cross_sample write_back_sample", 16, 64),
+        *_rows(_EIGHT, "mixture_sample", 256),
+    ],
+}
+_SUITES_PEERS = {"async": ("tianshou",), "views": (*PEERS, "rlox")}
+_NOTES = {
+    "views": "cpprb relabels as it stores five rows a step, so its time is a plain draw.\n"
+    "rlox takes no reward function, and uses the same reward built in.\n"
+    "Flashbax's windows ignore the ends of episodes."
 }
 
 
 def _python(library: str, environments: Path) -> str:
     """The library's own environment, or else the peers' shared one, or else this one."""
-    names = [] if library == "relive" else [f".venv-{library}", ".venv-peers"]
+    names = [] if library in _OWN else [f".venv-{library}", ".venv-peers"]
     found = (environments.absolute() / name / "bin" / "python" for name in names)
     return next((str(path) for path in found if path.exists()), sys.executable)
+
+
+def _labels(row: Row) -> tuple[str, str]:
+    workload, operation, sizes = row
+    return str(workload), f"{operation} {' x '.join(map(str, sizes))}".strip()
 
 
 def _measure(workers: dict[str, Worker], row: Row) -> dict[str, float]:
@@ -76,11 +99,7 @@ def _measure(workers: dict[str, Worker], row: Row) -> dict[str, float]:
     workload, operation, sizes = row
     timers = {}
     for name, worker in workers.items():
-        asked = (
-            operation if worker.library == "relive" else _PEERS_OPERATION.get(operation, operation)
-        )
-        if name == "copy":
-            asked = "cold_copy" if sizes else "none"
+        asked = operation if worker.library in _OWN else _PEERS_OPERATION.get(operation, operation)
         for configuration in worker.prepare(asked, workload, sizes):
             timers[name, configuration] = functools.partial(worker.time, configuration)
     best: dict[str, float] = {}
@@ -89,9 +108,30 @@ def _measure(workers: dict[str, Worker], row: Row) -> dict[str, float]:
     return best
 
 
+def _table(rows: list[Row], peers: tuple[str, ...], environments: Path, earlier: str) -> None:
+    libraries = "relive", *peers, "cold"
+    with ExitStack() as stack:
+        workers = {
+            name: stack.enter_context(closing(Worker(name, _python(name, environments))))
+            for name in libraries
+        }
+        if earlier:
+            worker = Worker("relive", sys.executable, checkout(earlier))
+            workers[earlier] = stack.enter_context(closing(worker))
+        last = ["cold copy", f"of {earlier}"][: 1 + bool(earlier)]
+        print_head("workload", "operation", "relive", *peers, "ratio", *last)
+        for row in rows:
+            times = _measure(workers, row)
+            *cells, copy = (f"{times[n]:,.1f}" if n in times else "" for n in libraries)
+            fastest = min((times[peer] for peer in peers if peer in times), default=None)
+            ratio = f"**{fastest / times['relive']:.1f}x**" if fastest else ""
+            change = f"{times['relive'] / times[earlier]:.2f}" if earlier in times else ""
+            print_row(*_labels(row), *cells, ratio, copy, *[change] * bool(earlier))
+
+
 def main(
     suites: tyro.conf.Positional[tuple[Suite, ...]] = ("core",),
-    peers: tuple[str, ...] = PEERS,
+    peers: tuple[str, ...] | None = None,
     only: str = "",
     environments: Path = Path(),
     earlier: str = "",
@@ -100,33 +140,17 @@ def main(
 
     Args:
         suites: Which tables to measure.
-        peers: The libraries to run beside relive.
+        peers: The libraries to run beside relive, in place of each suite's own choice.
         only: Measure only the rows whose first two cells hold this text.
         environments: The folder that holds .venv-peers, and any .venv-LIBRARY.
         earlier: A commit of relive to run too. The last column is our time over its time.
     """
-    libraries = {name: name for name in ("relive", *peers)} | {"copy": "relive"}
-    with ExitStack() as stack:
-        workers = {
-            name: stack.enter_context(closing(Worker(library, _python(library, environments))))
-            for name, library in libraries.items()
-        }
-        if earlier:
-            worker = Worker("relive", sys.executable, checkout(earlier))
-            workers[earlier] = stack.enter_context(closing(worker))
-        for suite in suites:
-            last = ["cold copy", f"of {earlier}"][: 1 + bool(earlier)]
-            print_head("workload", "operation", "relive", *peers, "ratio", *last)
-            for row in SUITES[suite]:
-                labels = str(row[0]), f"{row[1]} {' x '.join(map(str, row[2]))}".strip()
-                if only not in " ".join(labels):
-                    continue
-                times = _measure(workers, row)
-                *cells, copy = (f"{times[n]:,.1f}" if n in times else "" for n in libraries)
-                fastest = min((times[peer] for peer in peers if peer in times), default=None)
-                ratio = f"**{fastest / times['relive']:.1f}x**" if fastest else ""
-                change = f"{times['relive'] / times[earlier]:.2f}" if earlier in times else ""
-                print_row(*labels, *cells, ratio, copy, *[change] * bool(earlier))
+    for suite in suites:
+        rows = [row for row in SUITES[suite] if only in " ".join(_labels(row))]
+        chosen = _SUITES_PEERS.get(suite, PEERS) if peers is None else peers
+        _table(rows, chosen, environments, earlier)
+        if suite in _NOTES:
+            print(f"\n{_NOTES[suite]}")
 
 
 if __name__ == "__main__":

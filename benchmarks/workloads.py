@@ -7,34 +7,49 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 FRAMES = 4
+IMAGES = "64x64x3 pixels"
 SHAPES: dict[str, dict[str, tuple[int, ...]]] = {
     "tiny": {"obs": (4,)},
     "vector": {"obs": (17,)},
     "wide": {"obs": (376,)},
     "dict": {"joints": (25,), "goal": (3,), "lidar": (64,)},
     "pixels": {"obs": (FRAMES, 84, 84)},
+    IMAGES: {"obs": (64, 64, 3)},
+    "goals": {"observation": (10,), "achieved_goal": (3,), "desired_goal": (3,)},
 }
 ACTIONS = 6
+LATENT = 64  # the floats that a world model keeps with each step
+GOAL_RADIUS = 3.0
+RELABELLED = 4  # items with a new goal for each one with its own
+RELABELLED_SHARE = RELABELLED / (RELABELLED + 1)
 
 
 @dataclass(frozen=True)
 class Workload:
-    """A full buffer: `capacity` transitions of `envs` envs, with observations of one kind."""
+    """A full buffer: `capacity` transitions of `envs` envs, with observations of one kind.
+
+    `horizon` sets the length of episodes. With `group`, each `add` brings only that many envs.
+    """
 
     capacity: int = 1_000_000
     envs: int = 1
     kind: str = "vector"
     torch_inputs: bool = False
+    horizon: int = 0
+    group: int = 0
 
     def __str__(self) -> str:
-        inputs = ", torch inputs" * self.torch_inputs
-        return f"{self.kind}, {self.capacity:,} steps, {self.envs:,} env(s){inputs}"
+        notes = ", torch inputs" * self.torch_inputs
+        notes += f", episodes of {self.horizon:,}" * bool(self.horizon)
+        notes += f", {self.group} a call" * bool(self.group)
+        return f"{self.kind}, {self.capacity:,} steps, {self.envs:,} env(s){notes}"
 
     @property
     def rows(self) -> int:
@@ -42,7 +57,7 @@ class Workload:
 
     @property
     def episode_length(self) -> int:
-        return min(self.rows, 500 if self.kind == "pixels" else 1000)
+        return min(self.rows, self.horizon or (500 if "pixels" in self.kind else 1000))
 
     @property
     def num_episodes(self) -> int:
@@ -86,6 +101,12 @@ def episode(workload: Workload) -> Steps:
         if workload.kind == "pixels":
             frames = rng.integers(0, 256, (lead[0] + FRAMES, lead[1], *shape[1:]), np.uint8)
             paths[name] = np.stack([frames[i : i + lead[0] + 1] for i in range(FRAMES)], 2)
+        elif workload.kind == IMAGES:
+            paths[name] = rng.integers(0, 256, (lead[0] + 1, lead[1], *shape), np.uint8)
+        elif name == "desired_goal":
+            paths[name] = rng.standard_normal((1, lead[1], *shape), np.float32).repeat(
+                lead[0] + 1, 0
+            )
         else:
             paths[name] = rng.standard_normal((lead[0] + 1, lead[1], *shape), np.float32).cumsum(0)
     done = np.zeros(lead, bool)
@@ -120,6 +141,40 @@ def endless(workload: Workload, prepare: Callable[[Steps], Any]) -> Iterator[Any
         steps = steps.map(torch.from_numpy)
     rows = (steps.map(lambda leaf, t=t: leaf[t]) for t in range(workload.episode_length))  # type: ignore[misc]
     return itertools.cycle([prepare(row) for row in rows])
+
+
+def _arrivals(workload: Workload) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The times and envs of random groups, until each env has had one whole episode."""
+    rng, length = np.random.default_rng(3), workload.episode_length
+    left = np.full(workload.envs, length)
+    for calls_left in range(length * workload.envs // workload.group, 0, -1):
+        urgency = np.where(left == calls_left, np.inf, left * rng.random(workload.envs))
+        envs = np.argsort(urgency)[-workload.group :]
+        yield length - left[envs], envs
+        left[envs] -= 1
+
+
+def fill_out_of_step(
+    workload: Workload, prepare: Callable[[Steps], Any], add: Callable[[Any, np.ndarray], Any]
+) -> Callable[[], Any]:
+    """Fill a buffer by `add(prepare(steps), envs)`, and return a call that adds one more group."""
+    steps = episode(workload)
+    groups = [(prepare(steps.map(itemgetter(at))), at[1]) for at in _arrivals(workload)]
+    turns = itertools.cycle(groups)
+    # The last half round leaves each env at another point of its episode.
+    for _ in range(workload.num_episodes * len(groups) + len(groups) // 2):
+        add(*next(turns))
+    return lambda: add(*next(turns))
+
+
+def goal_reward(achieved: np.ndarray, desired: np.ndarray, info: Any = None) -> np.ndarray:
+    """The sparse reward of the Fetch tasks, for any number of goals at once."""
+    return -(np.linalg.norm(achieved - desired, axis=-1) > GOAL_RADIUS).astype(np.float32)
+
+
+def latents(*lead: int) -> np.ndarray:
+    """What a world model would write back for steps with these leading axes."""
+    return np.random.default_rng(4).random((*lead, LATENT), np.float32)
 
 
 def errors(*shape: int) -> np.ndarray:

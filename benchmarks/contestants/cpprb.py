@@ -2,9 +2,19 @@ from functools import partial
 from typing import Any
 
 import cpprb
+import numpy as np
 
 from benchmarks.contestants import Calls, after
-from benchmarks.workloads import Workload, by_env, endless, episode, errors, saved
+from benchmarks.workloads import (
+    RELABELLED,
+    Workload,
+    by_env,
+    endless,
+    episode,
+    errors,
+    goal_reward,
+    saved,
+)
 
 
 def _full(kind: Any, workload: Workload) -> dict[str, Any]:
@@ -35,6 +45,36 @@ def per_sample(workload: Workload, batch_size: int) -> Calls:
         return lambda: buffer.update_priorities(buffer.sample(batch_size, 0.4)["indexes"], reported)
 
     return {name: call(b) for name, b in _full(cpprb.PrioritizedReplayBuffer, workload).items()}
+
+
+def hindsight_sample(workload: Workload, batch_size: int) -> Calls:
+    """It relabels as an episode ends and stores the copies, so this is a plain draw of those."""
+    steps = episode(workload)
+    obs, next_obs = (
+        np.dstack([leaves["observation"], leaves["achieved_goal"]])
+        for leaves in (steps.obs, steps.next_obs)
+    )
+    columns = {"obs": obs, "act": steps.action, "next_obs": next_obs, "done": steps.done}
+    about = {name: {"shape": x.shape[2:] or 1, "dtype": x.dtype} for name, x in columns.items()}
+    goals = steps.obs["desired_goal"][0]
+    achieved = np.s_[:, -goals.shape[1] :]
+    buffer = cpprb.HindsightReplayBuffer(
+        workload.capacity * (RELABELLED + 1),
+        about,
+        workload.episode_length,
+        lambda next_obs, _, desired: goal_reward(next_obs[achieved], desired),
+        goal_func=lambda obs: obs[achieved],
+        goal_shape=goals.shape[1:],
+        additional_goals=RELABELLED,
+        prioritized=False,
+    )
+    for env, goal in enumerate(goals):
+        buffer.add(**{name: column[:, env] for name, column in columns.items()})
+        buffer.on_episode_end(goal)
+    relabelled = buffer.get_all_transitions()
+    for _ in range(workload.num_episodes - 1):
+        buffer.rb.add(**relabelled)
+    return {"": lambda: buffer.sample(batch_size)}
 
 
 def _adding(kind: Any, workload: Workload) -> Calls:

@@ -1,3 +1,5 @@
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,12 +9,17 @@ import storages
 from benchmarks.contestants import Calls, after
 from benchmarks.workloads import (
     FRAMES,
+    LATENT,
+    RELABELLED_SHARE,
     Steps,
     Workload,
     bare,
     endless,
     episode,
     errors,
+    fill_out_of_step,
+    goal_reward,
+    latents,
     saved,
     scattered,
 )
@@ -24,10 +31,14 @@ def arguments(steps: Steps) -> tuple[Any, ...]:
     return bare(steps.obs), steps.action, bare(steps.next_obs), steps.reward, steps.done, never
 
 
-def full(kind: type[ReplayBuffer], workload: Workload, **options: Any) -> Any:
+def _empty(kind: type[ReplayBuffer], workload: Workload, **options: Any) -> Any:
     frames = FRAMES if workload.kind == "pixels" else 1
     options |= {"num_proc": workload.envs, "autoreset": "disabled", "frame_stack": frames}
-    buffer = kind(workload.capacity, seed=0, **options)
+    return kind(workload.capacity, seed=0, **options)
+
+
+def full(kind: type[ReplayBuffer], workload: Workload, **options: Any) -> Any:
+    buffer = _empty(kind, workload, **options)
     for _ in range(workload.num_episodes):
         buffer.extend(*arguments(episode(workload)))
     return buffer
@@ -85,6 +96,62 @@ def per_sequence_sample(workload: Workload, count: int, rows: int) -> Calls:
     return _learning(full(PERBuffer, workload, sequences=_sequences(rows)), count)
 
 
+def _out_of_step(kind: type[ReplayBuffer], workload: Workload) -> tuple[Any, Callable[[], Any]]:
+    buffer = _empty(kind, workload)
+    return buffer, fill_out_of_step(
+        workload, arguments, lambda step, envs: buffer.add(*step, env_ids=envs)
+    )
+
+
+def async_sample(workload: Workload, batch_size: int) -> Calls:
+    return _sampling(_out_of_step(ReplayBuffer, workload)[0], batch_size)
+
+
+def async_per_sample(workload: Workload, batch_size: int) -> Calls:
+    return _learning(_out_of_step(PERBuffer, workload)[0], batch_size)
+
+
+def async_add(workload: Workload) -> Calls:
+    return {"": _out_of_step(ReplayBuffer, workload)[1]}
+
+
+def async_per_add(workload: Workload) -> Calls:
+    return {"": _out_of_step(PERBuffer, workload)[1]}
+
+
+def _viewing(workload: Workload, count: int, view: Any) -> Calls:
+    buffer = full(ReplayBuffer, workload)
+    return {"": lambda: buffer.sample(count, view)}
+
+
+def hindsight_sample(workload: Workload, batch_size: int) -> Calls:
+    return _viewing(workload, batch_size, storages.Hindsight(goal_reward, share=RELABELLED_SHARE))
+
+
+def window_sample(workload: Workload, count: int, length: int) -> Calls:
+    return _viewing(workload, count, storages.Window(length, edge="skip"))
+
+
+def chunk_sample(workload: Workload, count: int, length: int) -> Calls:
+    return _viewing(workload, count, storages.Window(length, obs_at=(0, length)))
+
+
+def cross_sample(workload: Workload, count: int, length: int) -> Calls:
+    return _viewing(workload, count, storages.Window(length, edge="cross"))
+
+
+def write_back_sample(workload: Workload, count: int, length: int) -> Calls:
+    buffer = full(ReplayBuffer, workload, fields={"latent": ("float32", (LATENT,), 0)})
+    view = storages.Window(length, edge="cross")
+    values = torch.from_numpy(latents(length + 1, count))
+    return {"": lambda: buffer.set_values("latent", buffer.sample(count, view).step_ids, values)}
+
+
+def mixture_sample(workload: Workload, batch_size: int) -> Calls:
+    mixture = storages.Mixture([full(ReplayBuffer, workload) for _ in range(2)], [1, 1], seed=0)
+    return {"": lambda: mixture.sample(batch_size)}
+
+
 def get(workload: Workload, batch_size: int) -> Calls:
     buffer, places = full(ReplayBuffer, workload), scattered(workload, batch_size)
     oldest = int(buffer.item_ids()[0])
@@ -122,10 +189,10 @@ def ring_store(workload: Workload) -> Calls:
     return {"": lambda: ring.store(**next(rows))}
 
 
-def cold_copy(workload: Workload, count: int, rows: int | None = None) -> Calls:
-    """One plain copy of as many bytes as the batch has, from memory that no cache holds."""
-    columns = episode(workload).columns(with_next_obs=rows is None).values()
-    nbytes = count * (rows or 1) * sum(leaf[0, 0].nbytes for leaf in columns)
-    sources = np.ones((max(2, (512 << 20) // nbytes), nbytes), np.uint8)
-    target, turn = np.ones(nbytes, np.uint8), iter(range(0, 2**62, 7919))
-    return {"": lambda: np.copyto(target, sources[next(turn) % len(sources)])}
+# An earlier commit, run as a contestant, sits out the operations that it lacks.
+if "env_ids" not in inspect.signature(ReplayBuffer.add).parameters:
+    del async_sample, async_per_sample, async_add, async_per_add
+if not hasattr(storages, "Window"):
+    del hindsight_sample, window_sample, chunk_sample, cross_sample, write_back_sample
+if not hasattr(storages, "Mixture"):
+    del mixture_sample

@@ -1,22 +1,35 @@
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common import buffers, save_util
 
 from benchmarks.contestants import Calls, after
-from benchmarks.workloads import ACTIONS, Workload, bare, endless, episode, saved, tile
+from benchmarks.workloads import (
+    ACTIONS,
+    RELABELLED,
+    Workload,
+    bare,
+    endless,
+    episode,
+    goal_reward,
+    saved,
+    tile,
+)
 
 
-def _full(workload: Workload, kind: Any = buffers.ReplayBuffer, **options: Any) -> Any:
+def _full(workload: Workload, kind: Any = None, **options: Any) -> Any:
     steps = episode(workload)
     boxes = {name: spaces.Box(0, 255, x.shape[2:], x.dtype.type) for name, x in steps.obs.items()}
     space = bare(boxes)
     if isinstance(space, dict):
-        kind, space = buffers.DictReplayBuffer, spaces.Dict(space)
+        kind, space = kind or buffers.DictReplayBuffer, spaces.Dict(space)
     actions = spaces.Box(0, 1, (ACTIONS,))
-    buffer = kind(workload.capacity, space, actions, "cpu", workload.envs, **options)
+    options |= {"device": "cpu", "n_envs": workload.envs}
+    buffer = (kind or buffers.ReplayBuffer)(workload.capacity, space, actions, **options)
     for name in boxes:
         for stored, source in ("observations", steps.obs), ("next_observations", steps.next_obs):
             if (target := getattr(buffer, stored, None)) is not None:
@@ -47,6 +60,16 @@ def n_step_sample(workload: Workload, batch_size: int) -> Calls:
     if workload.kind == "dict":
         return {}
     buffer = _full(workload, buffers.NStepReplayBuffer, n_steps=3)
+    return {"": lambda: buffer.sample(batch_size)}
+
+
+def hindsight_sample(workload: Workload, batch_size: int) -> Calls:
+    env = SimpleNamespace(env_method=lambda _, *goals, indices: [goal_reward(*goals)])
+    options = {"env": env, "n_sampled_goal": RELABELLED, "handle_timeout_termination": False}
+    buffer, length = _full(workload, HerReplayBuffer, **options), workload.episode_length
+    starts = np.arange(buffer.buffer_size)[:, None] // length * length
+    buffer.ep_start[:] = starts
+    buffer.ep_length[:] = np.where(starts + length <= buffer.buffer_size, length, 0)  # 0 while open
     return {"": lambda: buffer.sample(batch_size)}
 
 

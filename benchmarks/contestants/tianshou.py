@@ -1,3 +1,5 @@
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -5,6 +7,7 @@ from tianshou import data
 
 from benchmarks.contestants import Calls, after
 from benchmarks.workloads import (
+    RELABELLED,
     Steps,
     Workload,
     bare,
@@ -12,6 +15,8 @@ from benchmarks.workloads import (
     endless,
     episode,
     errors,
+    fill_out_of_step,
+    goal_reward,
     saved,
     scattered,
     tile,
@@ -26,29 +31,37 @@ def _batch(steps: Steps) -> Any:
     return data.Batch(act=steps.action, rew=steps.reward, **obs, **flags)
 
 
-def _fill(buffer: Any, workload: Workload) -> Any:
-    def copy(target: Any, source: Any) -> None:
-        for name, leaf in source.items():
-            (copy if isinstance(leaf, data.Batch) else tile)(target[name], leaf)
+def _tile_batch(target: Any, source: Any) -> None:
+    for name, leaf in source.items():
+        (_tile_batch if isinstance(leaf, data.Batch) else tile)(target[name], leaf)
 
+
+def _fill(buffer: Any, workload: Workload) -> Any:
     batch = _batch(by_env(episode(workload)))
     buffer.add(batch[: workload.envs] if hasattr(buffer, "buffers") else batch[0])
-    copy(buffer._meta, batch)
+    _tile_batch(buffer._meta, batch)
     buffer._size = buffer.maxsize
     if hasattr(buffer, "weight"):
         buffer.init_weight(np.arange(buffer.maxsize))
     return buffer
 
 
-def sample(workload: Workload, batch_size: int) -> Calls:
-    buffer = _fill(data.ReplayBuffer(workload.capacity), workload)
+def _sampling(buffer: Any, batch_size: int) -> Calls:
     return {"": lambda: buffer.sample(batch_size)}
+
+
+def _learning(buffer: Any, batch_size: int) -> Calls:
+    reported = errors(batch_size)
+    return {"": lambda: buffer.update_weight(buffer.sample(batch_size)[1], reported)}
+
+
+def sample(workload: Workload, batch_size: int) -> Calls:
+    return _sampling(_fill(data.ReplayBuffer(workload.capacity), workload), batch_size)
 
 
 def per_sample(workload: Workload, batch_size: int) -> Calls:
     buffer = _fill(data.PrioritizedReplayBuffer(workload.capacity, **_PER), workload)
-    reported = errors(batch_size)
-    return {"": lambda: buffer.update_weight(buffer.sample(batch_size)[1], reported)}
+    return _learning(buffer, batch_size)
 
 
 def _adding(single: Any, vector: Any, workload: Workload, **options: Any) -> Calls:
@@ -71,6 +84,52 @@ def add(workload: Workload) -> Calls:
 def per_add(workload: Workload) -> Calls:
     kinds = data.PrioritizedReplayBuffer, data.PrioritizedVectorReplayBuffer
     return _adding(*kinds, workload, **_PER)
+
+
+@functools.lru_cache(1)  # real adds take seconds, so neighbouring rows share a buffer
+def _out_of_step(kind: Any, workload: Workload, **options: Any) -> tuple[Any, Callable[[], Any]]:
+    buffer = kind(workload.capacity, workload.envs, **options)
+    return buffer, fill_out_of_step(workload, _batch, buffer.add)
+
+
+def async_sample(workload: Workload, batch_size: int) -> Calls:
+    return _sampling(_out_of_step(data.VectorReplayBuffer, workload)[0], batch_size)
+
+
+def async_per_sample(workload: Workload, batch_size: int) -> Calls:
+    buffer, _ = _out_of_step(data.PrioritizedVectorReplayBuffer, workload, **_PER)
+    return _learning(buffer, batch_size)
+
+
+def async_add(workload: Workload) -> Calls:
+    return {"": _out_of_step(data.VectorReplayBuffer, workload)[1]}
+
+
+def async_per_add(workload: Workload) -> Calls:
+    return {"": _out_of_step(data.PrioritizedVectorReplayBuffer, workload, **_PER)[1]}
+
+
+def _fill_each_env(buffer: Any, workload: Workload) -> Any:
+    """Leave each env's part as one lap of adds would, for samplers that follow episodes."""
+    batch, parts = _batch(episode(workload)), getattr(buffer, "buffers", [buffer])
+    buffer.add(batch[0], np.arange(workload.envs))
+    batch.done = batch.terminated
+    for env, part in enumerate(parts):
+        _tile_batch(part._meta, batch[:, env])
+        part._size, part._insertion_idx, part.last_index[0] = part.maxsize, 0, part.maxsize - 1
+    if workload.envs > 1:
+        buffer._lengths[:], buffer.last_index[:] = workload.rows, buffer.subbuffer_edges[1:] - 1
+    return buffer
+
+
+def hindsight_sample(workload: Workload, batch_size: int) -> Calls:
+    options = {"compute_reward_fn": goal_reward, "horizon": workload.episode_length}
+    options["future_k"] = RELABELLED + 1  # it relabels all but one in k
+    if workload.envs == 1:
+        buffer = data.HERReplayBuffer(workload.capacity, **options)
+    else:
+        buffer = data.HERVectorReplayBuffer(workload.capacity, workload.envs, **options)
+    return _sampling(_fill_each_env(buffer, workload), batch_size)
 
 
 def get(workload: Workload, batch_size: int) -> Calls:
