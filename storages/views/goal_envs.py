@@ -1,6 +1,7 @@
 """Taking the reward and termination functions of a goal env, which may not be vectorized."""
 
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any
 
 import gymnasium as gym
@@ -38,10 +39,11 @@ class RowByRow:
         count = len(achieved)
         if self._is_vectorized and count > 1:  # one row may be taken for a goal without that axis
             return self._function(achieved, desired, info)
-        infos: Any = [
-            optree.tree_map(lambda leaf, i=i: leaf[i], info) if info else {} for i in range(count)
-        ]
-        results = np.array([*map(self._function, achieved.copy(), desired.copy(), infos)])
+        infos: Any = (optree.tree_map(itemgetter(i), info) if info else {} for i in range(count))
+        try:
+            results = np.array([*map(self._function, achieved.copy(), desired.copy(), infos)])
+        except IndexError:  # it needs the axis of rows, as that of a batched env may
+            return self._function(achieved, desired, info)
         results = results.reshape(count) if results.size == count else results
         # Equal results, or a square of goals, could agree by chance.
         if (
