@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from ray import cloudpickle
 
 from storages.distributed.limits import RateLimit
 from storages.distributed.links import NUM_LIVES, Link
@@ -73,6 +74,7 @@ class Fetcher:
     def fetch(self, batch_size: int, rounds: tuple[Round, ...], view: Any) -> list[Any]:
         """A batch for each round, or none if a shard failed on the way or all are empty."""
         masses = np.ones((len(rounds), len(self.links)))
+        view = None if view is None else cloudpickle.dumps(view)
         if len(self.links) > 1:
             for shard, reply in enumerate(
                 self.exchange([Request(rounds, None, view)] * len(self.links))

@@ -53,7 +53,7 @@ class Request(NamedTuple):
 
     rounds: tuple[Round, ...] = ()
     counts: np.ndarray | None = None
-    view: Any = None
+    view: bytes | None = None  # pickled, so that a shard can tell one that it has built already
 
 
 class Status(NamedTuple):

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import pickle
 import secrets
 import time
 from contextlib import suppress
@@ -39,6 +40,7 @@ class Shard:
         self._parameters: dict[str, tuple[int, Any]] = {}
         self._positions = dict.fromkeys(writers, Position())  # of each writer's last chunk
         self._tray = functools.lru_cache(4)(lambda rows, layout: Tray(recipe.options, rows))
+        self._view = functools.lru_cache(8)(pickle.loads)  # one may hold a whole env
         with suppress(ValueError, OSError, MemoryError):  # each call then raises it to its caller
             self.buffer  # noqa: B018
         self._saved_at = time.monotonic()
@@ -94,12 +96,10 @@ class Shard:
     def exchange(self, orders: Orders, request: Request) -> Reply:
         """Follow the orders, weigh each batch's window, and draw from it."""
         self._follow(orders)
-        buffer, draws = self.buffer, None
-        cks, masses = self._weigh(
-            [buffer.next_window(*one) for one in request.rounds], request.view
-        )
+        buffer, view, draws = self.buffer, request.view and self._view(request.view), None
+        cks, masses = self._weigh([buffer.next_window(*one) for one in request.rounds], view)
         if request.counts is not None and request.counts.any() and masses.all():
-            draws = self._draw(cks, masses, request.counts, request.view)
+            draws = self._draw(cks, masses, request.counts, view)
         counts = self._life, self._inserted, len(buffer), buffer.num_items
         status = Status(*counts, buffer._sampler.beta(buffer._store), buffer._schedules())
         return Reply(status, masses, np.array(cks, np.int64), draws)
@@ -143,7 +143,8 @@ class Shard:
         ids = buffer._store.item_ids()
         masses = buffer._sampler.masses(buffer._store, ids.copy()) * buffer._accepted(view, ids)
         totals = masses[::-1].cumsum()
-        cks = np.maximum(cks, (totals > 0).argmax() + 1).tolist()  # back to an accepted item
+        needed = int((totals > 0).argmax()) + 1  # doubled up to an accepted item, as in a buffer
+        cks = [min(ck << ((needed - 1) // ck).bit_length(), len(ids)) for ck in cks]
         return cks, totals[np.subtract(cks, 1)]
 
     def _draw(self, cks: list[int], totals: np.ndarray, counts: np.ndarray, view: Any) -> Draws:
