@@ -7,13 +7,20 @@ from tests.twin import Step
 
 
 def stack(trees):
-    return optree.tree_map(lambda *leaves: np.stack(leaves), *trees)
+    return optree.tree_map(lambda *leaves: np.array(leaves), *trees)
 
 
 class World:
-    """Observations are a stack of `frames` random frames beside a vector."""
+    """Observations are a stack of `frames` random frames beside a vector.
 
-    def __init__(self, rng, num_proc, autoreset, frames, end_rate, gap_rate=0.0, drop_rate=0.0):
+    With `has_goals` they also have two goals, of which the achieved one is a stack too.
+    """
+
+    def __init__(
+        self, rng, num_proc, autoreset, frames, end_rate, gap_rate=0.0, drop_rate=0.0,
+        has_goals=False, reward_shape=None,
+    ):  # fmt: skip
+        self.has_goals, self.reward_shape = has_goals, reward_shape
         self.rng, self.num_proc, self.autoreset, self.frames = rng, num_proc, autoreset, frames
         self.end_rate, self.gap_rate, self.drop_rate = end_rate, gap_rate, drop_rate
         self.next_id, self.is_out_of_step = 0, False
@@ -26,10 +33,15 @@ class World:
 
     def _first_obs(self):
         pixels = self.rng.integers(1, 255, (2 * self.frames, 3), np.uint8)
-        return {"pixels": pixels, "vector": self.rng.random(2, np.float32)}
+        obs = {"pixels": pixels, "vector": self.rng.random(2, np.float32)}
+        if self.has_goals:
+            obs["achieved_goal"], obs["desired_goal"] = self.rng.random((2, self.frames), "f4")
+        return obs
 
     def _after(self, obs):
         fresh = self._first_obs()
+        if self.has_goals:
+            fresh["achieved_goal"][:-1] = obs["achieved_goal"][1:]
         return fresh | {"pixels": np.concatenate([obs["pixels"][2:], fresh["pixels"][:2]])}
 
     def row(self, envs=None, may_gap=lambda env: True, recorded=False):
@@ -47,7 +59,7 @@ class World:
             terminated, truncated, terminal = rng.random(3) < self.end_rate / 2
             step = Step(
                 self.next_id + sorted(envs).index(env), obs, rng.integers(1, 9), self._after(obs),
-                rng.integers(9) / 2,
+                rng.integers(9, size=self.reward_shape) / 2,
                 terminated, truncated, terminal, (rng.random(2, np.float32), rng.integers(99)),
                 {"note": np.int16(rng.integers(1, 99))},
             )  # fmt: skip
@@ -75,10 +87,11 @@ class World:
         self.next_id += len(envs)
         return stack(cells) | {"info": {"final_obs": final_obs}}, steps, gaps
 
-    def feed(self, buffer, twin=None, rows=None, envs=None, recorded=False):
-        """`add` one row, or `extend` by several, of all envs or of some."""
+    def feed(self, buffer, twin=None, rows=None, envs=None, recorded=False, rated=False):
+        """`add` one row, or `extend` by several, of all envs or of some, perhaps with errors."""
         made, self.is_out_of_step = [], self.is_out_of_step or envs is not None
-        may_gap = twin.can_see_a_gap if twin and self.is_out_of_step else lambda env: True
+        may_forget = twin and (self.is_out_of_step or twin.cleared_at)
+        may_gap = twin.can_see_a_gap if may_forget else lambda env: True
         for _ in range(rows or 1):
             made.append(self.row(envs, may_gap, recorded))
             if twin:
@@ -86,6 +99,11 @@ class World:
         options = {} if envs is None else {"env_ids": envs}
         if recorded:
             options["valid"] = [[step is not None for step in steps] for _, steps, _ in made]
+        if rated:
+            errors = self.rng.normal(0, 3, (len(made), len(made[0][1])))
+            ids = [step and step.id for _, steps, _ in made for step in steps]
+            twin.update(ids, errors.ravel(), 1e-6)
+            options["errors"] = errors if rows else errors[0]
         if rows is None:
             buffer.add(**made[0][0], **options)
         else:
