@@ -149,6 +149,12 @@ class Form(NamedTuple):
         )
 
 
+def leaves_of(batch: Any) -> list[Tensor]:
+    """The tensors of a batch, as `flatten_batch` orders them."""
+    fields: Any = vars(batch) | {"ck": None}
+    return optree.tree_leaves(fields)
+
+
 def flatten_batch(batch: Any) -> tuple[Form, list[Tensor]]:
     """The form and the tensors of a batch."""
     if not isinstance(batch, BaseBatch):

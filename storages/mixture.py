@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from storages import checks
-from storages.batch import ID_FIELDS, Form, flatten_batch
+from storages.batch import ID_FIELDS, Form, flatten_batch, leaves_of
 from storages.fields import as_array, as_ids, as_numpy
 from storages.mixing import Joiner, deal, places_in_cat, tag
 from storages.samplers.sampler import NothingToDraw
@@ -43,6 +43,7 @@ class Mixture(Source[Default]):
         checks.alike(_UNLIKE, [_describe(buffer) for buffer in self.buffers])
         self._guard = Guard(seed)
         self._joiner = functools.lru_cache(8)(_host_joiner)
+        self._known: tuple[Any, Joiner | None] = None, None
         self.shares = shares
 
     def __len__(self) -> int:
@@ -54,7 +55,7 @@ class Mixture(Source[Default]):
         return f"<Mixture of {', '.join(parts)}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        own = {n: x for n, x in vars(self).items() if n not in ("_guard", "_joiner")}
+        own = {n: x for n, x in vars(self).items() if n not in ("_guard", "_joiner", "_known")}
         return type(self)._restored, (self.buffers, self._guard.random.bit_generator.state), own
 
     @classmethod
@@ -115,12 +116,13 @@ class Mixture(Source[Default]):
             raise ValueError(f"values has shape {tuple(values.shape)}, but idxs has {ids.shape}")
         values, known = values.reshape(ids.size, *values.shape[ids.ndim :]), ids.ravel() != -1
         parts = list(self._split(ids.ravel()[known]))
+        for buffer, _, _ in parts:
+            if not hasattr(buffer, "set_values"):
+                raise ValueError(f"a {type(buffer).__name__} cannot rewrite its steps")
         values = values[np.flatnonzero(known)]
         if name == "reward" and not abs(as_numpy(name, values)).sum(dtype=float) <= MAX_REWARD:
             raise ValueError("reward must be finite in float32")
         for buffer, own_ids, places in parts:  # no buffer changes until all have agreed
-            if not hasattr(buffer, "set_values"):
-                raise ValueError(f"a {type(buffer).__name__} cannot rewrite its steps")
             buffer._check_report(own_ids, np.zeros(len(own_ids)))
             buffer.set_values(name, np.full(len(own_ids), -1), values[places])
         for buffer, own_ids, places in parts:
@@ -141,15 +143,34 @@ class Mixture(Source[Default]):
                 if len(drawn) == 1:
                     raise
                 return self._mix((*shares[:index], 0, *shares[index + 1 :]), batch_size, request)
-        forms, leaves = zip(*map(flatten_batch, batches))
-        tags, tensors = (len(self.buffers), drawn), list(chain.from_iterable(leaves))
-        joiner = self._joiner(forms, batch_size)
-        if not (joiner and all(map(Tensor.is_contiguous, tensors))):
+        tags, (joiner, tensors) = (
+            (len(self.buffers), drawn),
+            self._inspect(batches, request[0], drawn, batch_size),
+        )
+        if not joiner:
             return _join_with_torch(batches, owners, tags)
-        addresses = np.array(list(map(Tensor.data_ptr, tensors))).reshape(len(forms), -1)
-        taken, ck = np.zeros(len(forms), np.int64), sum([getattr(one, "ck", 0) for one in batches])
+        addresses = np.array(list(map(Tensor.data_ptr, tensors))).reshape(len(batches), -1)
+        taken, ck = np.zeros(len(drawn), np.int64), sum([getattr(one, "ck", 0) for one in batches])
         with self._guard.locked():
             return joiner.join(addresses, owners, taken, tags, ck)
+
+    def _inspect(
+        self, batches: list[Any], view: Any, drawn: np.ndarray, batch_size: int
+    ) -> tuple[Joiner | None, list[Tensor]]:
+        """What copies the parts' bytes, if anything can, and their tensors.
+
+        Looking at each tensor takes longer than the copy, so that is spared where a buffer
+        vouches that the form of its batches has not changed.
+        """
+        keys = [self.buffers[index]._form_key(view) for index in drawn.tolist()]
+        key = all(keys) and (keys, list(map(len, batches)), batch_size)
+        known_key, joiner = self._known
+        if key and key == known_key:
+            return joiner, [leaf for one in batches for leaf in leaves_of(one)]
+        forms, leaves = zip(*map(flatten_batch, batches))
+        tensors, joiner = list(chain.from_iterable(leaves)), self._joiner(forms, batch_size)
+        self._known = key, joiner = key, joiner if all(map(Tensor.is_contiguous, tensors)) else None
+        return joiner, tensors
 
     def _live(self, shares: tuple[float, ...]) -> tuple[float, ...]:
         pairs = zip(self.buffers, shares)

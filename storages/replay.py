@@ -230,6 +230,10 @@ class ReplayBuffer(StepBuffer, Source[Default]):
             )
         return self._view if view is None else checks.has_method("view", view, "read")
 
+    def _form_key(self, view: Any) -> Any:
+        view = self._view if view is None else view
+        return type(view) in (Transitions, Window, Hindsight) and (self._reader, view)
+
     def _use(self, **code: Any) -> None:
         """Take a user's sampler and view. None stands for one that a file could not hold."""
         if "view" in code:

@@ -65,6 +65,9 @@ class Source(Generic[Default]):
         """Batch k of `num_batches`."""
         raise NotImplementedError
 
+    def _form_key(self, view: Any) -> Any:
+        """If anything, what stays equal for as long as this view's batches keep their form."""
+
     def _check_report(self, ids: np.ndarray, errors: Any) -> np.ndarray:
         """Raise as `update_priorities` would, but change nothing. Returns the errors."""
         raise NotImplementedError

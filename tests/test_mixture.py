@@ -18,6 +18,7 @@ from storages import (
     RolloutBuffer,
     Sequences,
     Transitions,
+    Window,
 )
 from storages.mixing import deal
 from storages.native.intrinsics import Random
@@ -277,3 +278,15 @@ def test_a_batch_moves_to_a_device_without_its_ids(device):
     batch = of_worlds(Sequences(3))[0].sample(4).to(device)
     assert batch.obs["pixels"].device.type == batch.state[0].device.type == device
     assert batch.idxs.is_cpu and len(batch[[0, 2]]) == 2
+
+
+def test_batches_stay_right_when_the_view_the_size_or_a_parts_device_changes():
+    parts = [count_up(make(), 20), count_up(make(), 20, start=100)]
+    mixture = Mixture(parts, [1, 1], seed=0)
+    for size, view in [(8, None), (8, None), (8, Window(2)), (8, Window(3)), (6, Window(3))]:
+        batch = mixture.sample(size, view)
+        expected = batch.idxs // 2 + 100 * (batch.idxs % 2)
+        assert (batch.obs[0] if view else batch.obs).tolist() == expected.tolist()
+    for part in parts:
+        part.device = "meta"
+    assert mixture.sample(6, Window(3)).obs.is_meta

@@ -76,7 +76,9 @@ class Hindsight(View[Batch]):
         n_step = min(transitions.n_step or reader.n_step, reader.store.capacity)
         plan = reader.plan(_Plan, n_step, len(draw.ids), settings=(self.achieved, self.desired))
         batch = transitions.read(reader, draw, partial(self._relabel, reader, plan, draw.ids))
-        places, goals = (part.to(reader.device) for part in plan.relabelled)
+        places, goals = plan.relabelled
+        if reader.device != _CPU:
+            places, goals = places.to(reader.device), goals.to(reader.device)
         for obs in batch.obs, batch.next_obs:
             plan.leaves_of(obs)[plan.desired].index_copy_(0, places, goals)
         return batch

@@ -11,9 +11,10 @@ from storages.memory.copies import NOWHERE
 from storages.native.compiling import inline, kernel
 from storages.native.intrinsics import prefetch_item
 from storages.native.threads import share
-from storages.store.index import STOPS_BOOTSTRAP, Index, find, slot_of, step_at
+from storages.store.index import HELD, STOPS_BOOTSTRAP, Index, find, slot_of, step_at
 
-VALID = 128  # beside a step's flags: the row holds an observation
+# Beside a step's flags, a row has these: it holds an observation; that starts a trajectory.
+VALID, FIRST = 128, HELD  # no step is held, so that bit is free
 
 _LOOK_AHEAD = 24  # items whose cells are loading while one is planned
 
@@ -199,4 +200,6 @@ def _plan_rows(
             prefetch_item(index.cells, steps[s] + 2 * index.num_proc)
             cell, is_step = index.cells[max(steps[s], 0)], steps[s] != NOWHERE
             rewards[s] = cell.reward if is_step else 0
-            flags[s] = cell.flags | VALID if is_step else VALID * (t == stops[s])
+            flags[s] = (
+                cell.flags | VALID | FIRST * (cell.age == 0) if is_step else VALID * (t == stops[s])
+            )

@@ -17,10 +17,10 @@ from storages.store.index import (
     STOPS_BOOTSTRAP,
     TRUNCATED,
     Index,
-    id_in,
     step_at,
 )
 from storages.views.planning import (
+    FIRST,
     VALID,
     Columns,
     n_step_sum,
@@ -168,18 +168,24 @@ def _finish(
     """Turn planned rows into masks and ids, and sum the return of each drawn step."""
     (columns, refs, flags), (length, gamma), slots = rows, horizon, rows[1][-1]
     _, terminated, truncated, valid, mask, first, last, returns, discount, taken, weights = outputs
-    for t in range(len(flags)):
-        for s in range(flags.shape[1]):
-            flag, slot = flags[t, s], slots[t, s]
-            terminated[t, s], truncated[t, s] = flag & STOPS_BOOTSTRAP != 0, flag & TRUNCATED != 0
-            valid[t, s], mask[t, s] = flag != 0, flag & STEP != 0
-            first[t, s] = slot != NOWHERE and index.cells[slot].age == 0
-            last[t, s] = flag == VALID and (t < columns.stop[s] or columns.is_over[s] != 0)
-            if flag == VALID and flags[t - 1, s] & PLACEHOLDER:
-                valid[t, s] = False
-                for back in range(len(refs) - 1):
-                    refs[back, t, s] = NOWHERE
-            step_ids[t, s] = -1 if slot == NOWHERE else id_in(index.head, slot)
+    lap, end, num_slots = index.head[0].lap, index.head[0].end, index.head[0].slots
+    for t in range(len(flags)):  # in loops simple enough for vector instructions
+        row, row_slots, row_ids = flags[t], slots[t], step_ids[t]
+        masks = terminated[t], truncated[t], valid[t], mask[t], first[t]
+        for found, flag in zip(masks, (STOPS_BOOTSTRAP, TRUNCATED, VALID, STEP, FIRST)):
+            for s in range(len(row)):
+                found[s] = row[s] & flag != 0
+        for s in range(len(row)):
+            cell_id = lap + row_slots[s] - (num_slots if lap + row_slots[s] >= end else 0)
+            row_ids[s] = -1 if row_slots[s] == NOWHERE else cell_id
+        last[t].fill(False)
+        for s in range(len(row)):
+            if row[s] == VALID:  # an observation with no step
+                last[t, s] = t < columns.stop[s] or columns.is_over[s] != 0
+                if flags[t - 1, s] & PLACEHOLDER:
+                    valid[t, s] = False
+                    for back in range(len(refs) - 1):
+                        refs[back, t, s] = NOWHERE
     for s, slot in enumerate(slots[before]):
         returns[s], discount[s], taken[s], weights[s] = 0, 0, 0, 1
         if slot != NOWHERE:
