@@ -50,8 +50,9 @@ def as_pytree(cls: Class) -> Class:
         return list(zip(map(pytree.GetAttrKey, context[0]), children)), context
 
     def unflatten(children: Any, context: Any) -> Any:
+        absent = {name: None for name in names if name not in context[0]}
         ck = {"ck": context[1].ck} if "ck" in cls.__annotations__ else {}
-        return cls(**dict.fromkeys(names) | dict(zip(context[0], children)) | ck)
+        return cls(**dict(zip(context[0], children)), **absent, **ck)
 
     pytree.register_pytree_node(cls, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys)
     return cls

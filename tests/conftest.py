@@ -1,9 +1,15 @@
+import gc
+import os
+
 import pytest
 import torch
 
 from storages import saving
 from storages.memory.tensor import TensorMemory
 from tests.helpers import needs_cuda
+
+# A child that collected an earlier test's emulator or Ray would wait for threads that it lacks.
+os.register_at_fork(before=gc.collect)
 
 
 @pytest.hookimpl(tryfirst=True)

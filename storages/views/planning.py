@@ -21,7 +21,8 @@ _LOOK_AHEAD = 24  # items whose cells are loading while one is planned
 
 @inline
 def _reward(index: Index, slot: int, component: int) -> float:
-    return np.float64(index.cells[slot].reward if component < 0 else index.rewards[slot, component])
+    reward = index.cells[slot].reward if component < 0 else index.rewards[slot, component]
+    return reward + 0.0  # as a float64
 
 
 @inline
