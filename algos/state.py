@@ -46,7 +46,7 @@ def check_metrics(rows: list[Any]) -> None:
     for row in rows:
         if not isinstance(row, dict) or not all(type(x) in (int, float) for x in row.values()):
             raise ValueError(f"a row of metrics must hold numbers, got {row!r}")
-        steps = checks.integer(f"the steps after {steps:,}", row.get("steps"), low=steps)
+        steps = checks.integer(f"the steps after {steps:,}", row.get("steps"), steps, 2**63)
 
 
 def load_weights(module: nn.Module, saved: Any) -> None:

@@ -150,18 +150,19 @@ def test_recurrent_batches_are_flat_and_sequence_major():
     storage = build(adapter.PERBuffer, recurrent=True, alpha=1, beta=0)
     collect(storage, 5, 10)
     (batch,) = storage.generate_batches(1, 20)  # 6 sequences, stratified over the 6 there are
-    rows = {
-        key: batch[key].view(6, 4)[::2].tolist() for key in (OBS, OBS2, DONE, DONE2, "per_weights")
-    }
+    order = batch["idxs"].argsort()
+    names = OBS, OBS2, DONE, DONE2, "per_weights"
+    rows = {key: batch[key].view(6, 4)[order][::2].tolist() for key in names}
     assert rows[OBS] == [[0, 0, 5, 6], [5, 6, 7, 8], [7, 8, 9, 9]]
     assert rows[OBS2] == [[0, 5, 6, 7], [6, 7, 8, 9], [8, 9, 10, 10]]
     assert rows[DONE] == [[1, 1, 1, 0], [1, 0, 0, 0], [0, 0, 0, 0]]
     assert rows[DONE2] == [[1, 1, 0, 0], [0, 0, 0, 0], [0, 0, 1, 1]]
     assert rows["per_weights"][2] == [1, 1, 1, 0]
-    assert batch[RHS]["h"][::2, 0].tolist() == [5, 5, 7]
-    assert batch[RHS2]["h"][2::2, 0].tolist() == [6, 8]
+    assert batch[RHS]["h"][order][::2, 0].tolist() == [5, 5, 7]
+    assert batch[RHS2]["h"][order][2::2, 0].tolist() == [6, 8]
 
-    storage.after_gradients(batch, {ALGORITHM: {"errors": torch.arange(12.0)[:, None]}})
+    errors = torch.arange(12.0).view(6, 2)[order.argsort()].view(12, 1)
+    storage.after_gradients(batch, {ALGORITHM: {"errors": errors}})
     assert storage.buffer.priorities([0, 8]).tolist() == pytest.approx([0.95, 8], abs=1e-4)
 
 
