@@ -29,11 +29,9 @@ class _Column:
         self._row = memory.new_block(Layout([field], [()]))
         self._last_read: tuple[Any, Gather] | None = None
 
-    def stage(self, values: Any, lead: tuple[int, ...] = ()) -> Any:
-        block, (target,) = (
-            self._memory.new_block(Layout([self.field], [lead])) if lead else self._row
-        )
-        self.field.copy(target, values)
+    def stage(self, value: Any) -> Any:
+        block, (target,) = self._row
+        self.field.copy(target, value)
         return block
 
     def write(self, block: Any, slots: np.ndarray) -> None:
@@ -154,7 +152,7 @@ class Ring(Saveable):
         """Rewrite one column at these rows. Of duplicate rows the last wins."""
         with self._guard.locked():
             column, slots = self._column(name), self._slots(indices)
-            block = column.stage(values, slots.shape)
+            block = self._memory.staged(column.field, slots.shape, values)
             self._memory.before_writing()
             column.write(block, slots.reshape(1, -1))
 

@@ -19,6 +19,7 @@ from storages.samplers.sampler import (
     importance_weights,
 )
 from storages.samplers.uniform import Uniform
+from storages.sequences import Sequences
 from storages.signatures import with_options_of
 from storages.source import Default, Other, Source, as_errors, as_item_ids
 from storages.steps import StepBuffer, StoreOptions
@@ -29,6 +30,8 @@ from storages.views.transitions import Transitions
 from storages.views.windows import Window
 
 Buffer = TypeVar("Buffer", bound="ReplayBuffer[Any]")
+
+_READS_ANY = {Transitions, Sequences}
 
 
 class ReplayOptions(StoreOptions, Generic[Default], total=False):
@@ -191,7 +194,7 @@ class ReplayBuffer(StepBuffer, Source[Default]):
             view = self._view if view is None else self._chosen(view)
             if recent:
                 ck = recent.next_ck(store, k, num_batches)
-            if type(view) is Transitions:  # the usual case, spared a call
+            if is_plain := type(view) in _READS_ANY:  # the usual case, spared a call
                 ids, masses = self._sampler.draw(store, ck, batch_size, self._guard.random)
             else:
                 ids, masses, ck = self._draw(ck, batch_size, view)
@@ -199,7 +202,7 @@ class ReplayBuffer(StepBuffer, Source[Default]):
                 None if masses is None else importance_weights(masses, self._sampler.beta(store))
             )
             batch = view.read(self._reader, Draw(ids, weights, ck))
-            if type(view) is Transitions:
+            if is_plain:
                 self._last_ids = batch.idxs, ids
             return batch
 

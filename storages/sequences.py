@@ -54,8 +54,4 @@ class Sequences(View[SequenceBatch]):
         return Spacing(self.burn_in, self.stride, self.length + n_step)
 
     def read(self, reader: Reader, draw: Draw) -> SequenceBatch:
-        if reader.store.ledger.spacing != (self.burn_in, self.stride, self.length + reader.n_step):
-            raise ValueError(
-                "Sequences decides what is stored: give it to the buffer as sequences="
-            )
-        return read_sequences(reader, draw, self.burn_in, self.length)
+        return read_sequences(reader, draw, (self.burn_in, self.length, self.overlap))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from storages.fields import Field
 from storages.memory import budget, copies
 from storages.memory.blocks import DeviceOutlet, Layout, Outlet
 from storages.memory.copies import Tables
@@ -23,7 +24,7 @@ Gather = Callable[[Tables, np.ndarray], list[torch.Tensor]]
 class HostMemory:
     """Tables in RAM. The other memories differ only in how they allocate and copy."""
 
-    is_ram = True
+    is_ram = is_host = True
     compare: Any = staticmethod(copies.compare)
     scatter: Any = staticmethod(copies.scatter)
 
@@ -54,6 +55,17 @@ class HostMemory:
         """A block to stage inputs in, and its arrays."""
         data = aligned((layout.nbytes,), new=np.empty)
         return data, layout.arrays(data)
+
+    def staged(self, field: Field, lead: tuple[int, ...], values: Any) -> Any:
+        """A block of `[*lead, ...]` values, checked. Those that fit as they are are not copied."""
+        if self.is_host and type(values) is torch.Tensor and values.dtype is not torch.bfloat16:
+            values = values.numpy(force=True)
+        is_plain = self.is_host and type(values) is np.ndarray and values.flags.carray
+        if is_plain and (values.dtype, values.shape) == (field.host_dtype, lead + field.shape):
+            return values.reshape(-1).view(np.uint8)
+        block, (target,) = self.new_block(Layout([field], [lead]))
+        field.copy(target, values)
+        return block
 
     def outlet(self, layout: Layout, device: torch.device) -> Outlet | DeviceOutlet:
         """What delivers blocks that the host fills to `device`."""

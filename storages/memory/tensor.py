@@ -15,7 +15,7 @@ from storages.memory.host import Gather, HostMemory
 class TensorMemory(HostMemory):
     """Tables on a GPU. Only `compare` waits for the device."""
 
-    is_ram = False
+    is_ram = is_host = False
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()

@@ -48,25 +48,33 @@ def _recompute(tree: np.ndarray, node: int) -> None:
     tree[node] = left + ((child[4] + child[5]) + (child[6] + child[7]))
 
 
+@inline
+def _recompute_up_from(tree: np.ndarray, last: int) -> None:
+    for node in range(last, ROOT - 1, -1):
+        _recompute(tree, node)
+
+
 @kernel
 def rebuild(tree: np.ndarray) -> None:
     """Recompute every parent."""
-    for node in range(first_leaf(tree) - 1, ROOT - 1, -1):
-        _recompute(tree, node)
+    _recompute_up_from(tree, first_leaf(tree) - 1)
 
 
 @inline
 def refresh(tree: np.ndarray, nodes: np.ndarray, count: int) -> None:
     """Recompute the ancestors of `nodes[:count]`, level by level. Uses `nodes` as scratch."""
     while count:
-        kept, previous = 0, 0
+        kept, previous, last = 0, 0, 0
         for i in range(count):
             node = _parent(nodes[i])
             if node >= ROOT and node != previous:
                 _recompute(tree, node)
                 nodes[kept] = previous = node
-                kept += 1
+                kept, last = kept + 1, max(last, node)
         count = kept
+        if _parent(last) - ROOT < count:  # nodes in no order would recompute the top many times
+            _recompute_up_from(tree, _parent(last))
+            return
 
 
 @inline

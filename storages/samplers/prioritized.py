@@ -63,7 +63,7 @@ class Prioritized(Sampler):
         return drawn
 
     def beta(self, store: Store) -> float:
-        return self.line.at(store.num_added)
+        return self.line.at(store.num_added) if self.line.duration else self.line.start
 
     def follow(self, store: Store, changes: np.ndarray) -> None:
         _follow(self.tree, self.rule, store.items.head, changes, self._nodes)

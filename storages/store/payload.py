@@ -13,7 +13,6 @@ import numpy as np
 
 from storages import checks
 from storages.fields import Field
-from storages.memory.blocks import Layout
 from storages.memory.copies import Move, Tables, as_table
 from storages.memory.host import HostMemory
 from storages.store.schema import Schema
@@ -129,8 +128,7 @@ class Payload:
         if not (field := self.extra(name)):
             names = [field.name for field in self.schema.extras.fields]
             raise ValueError(f"{name!r} is not the reward, nor among the stored extras, {names}")
-        block, (target,) = self.memory.new_block(Layout([field], [slots.shape]))
-        field.copy(target, values)
+        block = self.memory.staged(field, slots.shape, values)
         in_record = self._step_offsets[self._step_fields.index(field)]
         moves, refs = as_table([Move(0, in_record, field.nbytes, 0, field.nbytes)]), slots.ravel()
         self.memory.before_writing()

@@ -7,21 +7,22 @@ import torch
 
 from storages.batch import SequenceBatch
 from storages.memory.copies import NOWHERE
-from storages.native.compiling import kernel
-from storages.native.threads import threads_for
+from storages.native.compiling import inline, kernel
+from storages.native.threads import share, threads_for
 from storages.store.index import STOPS_BOOTSTRAP, Index, step_at
-from storages.views.planning import Columns, n_step_sum, new_columns, plan_rows
+from storages.views.planning import n_step_sum, new_columns, plan_rows
 from storages.views.reader import Draw, Gather, Reader
 
 
-def read_sequences(reader: Reader, draw: Draw, burn_in: int, length: int) -> SequenceBatch:
-    """The sequences whose learning parts start at these items."""
+def read_sequences(reader: Reader, draw: Draw, shape: tuple[int, int, int]) -> SequenceBatch:
+    """The sequences of a `(burn_in, length, overlap)` whose learning parts start at the items."""
     ids, index, horizon = draw.ids, reader.store.index, (reader.n_step, reader.gamma)
-    plan = reader.plan(_Plan, burn_in + length + reader.n_step, len(ids), settings=(length,))
+    burn_in, length, _ = shape
+    plan = reader.plan(_Plan, burn_in + length + reader.n_step, len(ids), settings=shape)
     block, threads = plan.outlet.lend(), threads_for(plan.flags.size)
     rows = block.arrays[0], plan.flags
     plan_rows(threads, index, ids, burn_in, False, plan.columns, plan.steps.refs, rows)
-    _finish(index, horizon, (plan.columns, plan.slots, plan.flags), plan.states.refs, block.arrays)
+    _finish(threads, index, horizon, plan.rows, plan.states.refs, block.arrays)
     if draw.weights is not None:
         block.arrays[-1][:] = draw.weights
     outputs = plan.outlet.deliver(block)
@@ -34,13 +35,17 @@ def read_sequences(reader: Reader, draw: Draw, burn_in: int, length: int) -> Seq
 
 
 class _Plan:
-    def __init__(self, reader: Reader, num_rows: int, count: int, length: int) -> None:
+    def __init__(self, reader: Reader, num_rows: int, count: int, *shape: int) -> None:
+        burn_in, length, overlap = shape
+        if reader.store.ledger.spacing != (burn_in, length - overlap, length + reader.n_step):
+            raise ValueError("Sequences decides what is stored: give it to a buffer as sequences=")
         rows, learning = (num_rows, count), (length, count)
         self.steps = Gather(reader, ("obs", "step"), rows)
         self.states = Gather(reader, ("state",), (count,))
         self.has_states = reader.payload.has_states
         self.columns, self.flags = new_columns(count), np.empty(rows, np.uint8)
         self.slots = self.steps.refs[-1].reshape(rows)
+        self.rows = self.columns.first, self.slots, self.flags
         by_row = [(dtype, rows) for dtype in (torch.float32, torch.bool, torch.bool)]
         by_step = [(of, learning) for of in (torch.bool, torch.float32, torch.float32, torch.int64)]
         self.outlet = reader.outlet(*by_row, *by_step, (torch.float32, (count,)))
@@ -48,30 +53,46 @@ class _Plan:
 
 @kernel
 def _finish(
+    threads: int,
     index: Index,
     horizon: tuple[int, float],
-    rows: tuple[Columns, np.ndarray, np.ndarray],
+    rows: tuple[np.ndarray, np.ndarray, np.ndarray],
     state_refs: np.ndarray,
     outputs: tuple[np.ndarray, ...],
 ) -> None:
-    """Turn planned rows into masks, point at the states, and sum the learning steps' returns."""
-    columns, slots, flags = rows
-    _, terminated, valid, mask, returns, discount, taken, weights = outputs
-    for t in range(len(flags)):
-        for s in range(flags.shape[1]):
-            terminated[t, s], valid[t, s] = flags[t, s] & STOPS_BOOTSTRAP != 0, flags[t, s] != 0
+    """Point at the states, turn planned rows into masks, and sum the learning steps' returns."""
+    (first_rows, slots, flags), weights = rows, outputs[-1]
     for s in range(len(weights)):
-        first = slots[max(columns.first[s], 0), s]
+        first = slots[max(first_rows[s], 0), s]
         state_refs[0, s], weights[s] = NOWHERE if first < 0 else ~index.cells[first].state, 1
-    (n_step, gamma), burn_in = horizon, len(flags) - len(mask) - horizon[0]
-    for t in range(len(mask)):
-        steps, masks, sums, discounts = slots[burn_in + t], mask[t], returns[t], discount[t]
-        for s in range(len(steps)):
-            masks[s] = steps[s] >= 0
-            if steps[s] >= 0:
-                sums[s], discounts[s], taken[t, s], _ = n_step_sum(index, steps[s], n_step, gamma)
-            else:
-                sums[s] = discounts[s] = taken[t, s] = 0
+    share(threads, len(flags), _finish_rows, (index, horizon, slots, flags, outputs))
+
+
+@inline
+def _finish_rows(
+    start: int,
+    stop: int,
+    index: Index,
+    horizon: tuple[int, float],
+    slots: np.ndarray,
+    flags: np.ndarray,
+    outputs: tuple[np.ndarray, ...],
+) -> None:
+    (n_step, gamma), (_, terminated, valid, mask, returns, discount, taken, _) = horizon, outputs
+    for t in range(start, stop):
+        row, stops, is_valid = flags[t], terminated[t], valid[t]
+        for s in range(len(row)):
+            stops[s], is_valid[s] = row[s] & STOPS_BOOTSTRAP != 0, row[s] != 0
+        step = t - (len(flags) - len(mask) - n_step)
+        if 0 <= step < len(mask):
+            steps, masks, sums, discounts = slots[t], mask[step], returns[step], discount[step]
+            counts = taken[step]
+            for s in range(len(steps)):
+                masks[s] = steps[s] >= 0
+                if steps[s] >= 0:
+                    sums[s], discounts[s], counts[s], _ = n_step_sum(index, steps[s], n_step, gamma)
+                else:
+                    sums[s] = discounts[s] = counts[s] = 0
 
 
 @kernel
