@@ -73,11 +73,6 @@ def prefetch_cell(index: Index, cell_id: int, ahead: int) -> None:
     prefetch_item(index.cells, slot_of(index.head, cell_id + ahead * index.num_proc))
 
 
-@inline
-def _entry_of(index: Index, cell_id: int) -> int:
-    return index.cells[min(max(slot_of(index.head, cell_id), 0), len(index.cells) - 1)].trajectory
-
-
 @kernel
 def plan_transitions(
     threads: int,
@@ -105,8 +100,6 @@ def _plan_transitions(
     for i in range(start - _LOOK_AHEAD, stop):
         for ahead in range(min(n_step, 4) if i + _LOOK_AHEAD < stop else 0):
             prefetch_cell(index, ids[i + _LOOK_AHEAD], ahead)
-        if start <= i + _LOOK_AHEAD // 3 < stop:  # its cell has come, and names its trajectory
-            prefetch_item(index.trajectories, _entry_of(index, ids[i + _LOOK_AHEAD // 3]))
         if i < start:
             continue
         (entry, age), weights[i] = step_at(index, ids[i]), 1

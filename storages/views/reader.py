@@ -105,13 +105,22 @@ class Gather:
         self.refs = np.empty((num_refs, math.prod(lead)), np.int64)
         self._source = payload.states if "state" in parts else payload.first_obs
         self._gather = payload.memory.gatherer(layout, as_table(moves), device or reader.device)
-        self._unflatten = optree.treespec_tuple(
-            [spec for own in specs for spec in own], none_is_leaf=True
-        ).unflatten
+        flat_specs = [spec for own in specs for spec in own]
+        self._unflatten = optree.treespec_tuple(flat_specs, none_is_leaf=True).unflatten
+        # Usually nothing is nested, and optree would only put in the empty extras.
+        nested = [i for i, spec in enumerate(flat_specs) if not spec.is_leaf()]
+        is_flat = (
+            "step" in parts and len(nested) == 1 and not payload.schema.extras.spec.num_children
+        )
+        self._extras_at = nested[0] if is_flat else None
 
     def run(self) -> Any:
         """The values of each part, nested as they went in."""
-        return self._unflatten(self._gather(self._source.tables, self.refs))
+        leaves: list[Any] = self._gather(self._source.tables, self.refs)
+        if self._extras_at is None:
+            return self._unflatten(leaves)
+        leaves.insert(self._extras_at, {})
+        return leaves
 
 
 def _describe(payload: Payload, part: Any) -> tuple[list[Any], list[Field], Any]:
