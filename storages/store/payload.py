@@ -117,8 +117,8 @@ class Payload:
 
     def extra(self, name: str) -> Field | None:
         """The extra of this name, which may leave out "extras."."""
-        fields = self.schema.extras.fields
-        return next((field for field in fields if field.name in (f"extras.{name}", name)), None)
+        extras = {field.name: field for field in self.schema.extras.fields}
+        return extras.get(f"extras.{name}") or extras.get(name)
 
     def rewrite(self, name: str, slots: np.ndarray, values: Any) -> None:
         """Write `values` to one extra of the records in `slots`, except at NOWHERE.
