@@ -187,10 +187,7 @@ class SB3Buffer(buffers.ReplayBuffer):
         batch = self._buffer_for(_CPU).sample(batch_size)
         batch.reward = self._normalized_rewards(batch, env)
         batch.obs, batch.next_obs = _normalized(batch.obs, env), _normalized(batch.next_obs, env)
-        if self.device != _CPU:
-            for name in vars(batch).keys() - {"idxs", "ck"}:
-                setattr(batch, name, _map(lambda leaf: leaf.to(self.device), getattr(batch, name)))
-        return batch
+        return batch if self.device == _CPU else batch.to(self.device)
 
     def _normalized_rewards(self, batch: Batch, env: Any) -> torch.Tensor:
         """Each reward is scaled and clipped before the n-step sum."""
