@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import stdtrit
 from tabulate import tabulate
 
-from algos.curves import Line, shared_steps
+from algos.curves import Line
 
 _CONFIDENCE = 0.95
 
@@ -31,37 +31,47 @@ class Estimate(NamedTuple):
 
 def paired_table(lines: Sequence[Line], baseline: Line, **columns: Sequence[str]) -> str:
     """A Markdown table of each line's score, its last value and its gain, then any `columns`."""
-    last = shared_steps(*lines)[-1]
-    if any(steps[0] > last for line in lines for steps, _ in line.curves):
-        raise ValueError(f"a run ends at step {last:,.0f}, before another has its first value")
-    scores = [statistics.fmean(_scores(line, last).values()) for line in lines]
-    finals = [statistics.fmean(_by_seed(line, line.at([last])).values()) for line in lines]
+    steps = _compared_steps(lines)
+    scores = [statistics.fmean(_scores(line, steps).values()) for line in lines]
+    finals = [statistics.fmean(_scores(line, steps[-1:]).values()) for line in lines]
     decimals = _decimals([*scores, *finals], digits=3)
     table = {
         "": [" ".join(line.label.replace("|", r"\|").split()) for line in lines],
         "seeds": [len({*line.seeds}) for line in lines],
         "mean of the curve": [f"{score:,.{decimals}f}" for score in scores],
-        f"at {last:,.0f} steps": [f"{final:,.{decimals}f}" for final in finals],
+        f"at {steps[-1]:,.0f} steps": [f"{final:,.{decimals}f}" for final in finals],
         "paired gain in the mean (95% interval)": [
-            "baseline" if x is baseline else _gain(x, baseline, last, decimals) for x in lines
+            "baseline" if x is baseline else _gain(x, baseline, steps, decimals) for x in lines
         ],
     }
     return tabulate(table | columns, "keys", "github", disable_numparse=True)
 
 
-def _scores(line: Line, last: float) -> dict[int, float]:
-    """For each seed, the mean of its values up to step `last`."""
-    means = [np.mean(values, where=np.less_equal(steps, last)) for steps, values in line.curves]
-    return _by_seed(line, np.array(means))
+def _compared_steps(lines: Sequence[Line]) -> list[float]:
+    """Those of the run with the fewest, within the span of every run.
+
+    A curve rises, so its mean would be higher for a run that is only evaluated later.
+    """
+    runs = [(line.label, steps) for line in lines for steps, _ in line.curves]
+    first, latest = max((steps[0], label) for label, steps in runs)
+    last, shortest = min((steps[-1], label) for label, steps in runs)
+    if first > last:
+        raise ValueError(
+            f"a run of {shortest} ends at step {last:,.0f}, "
+            f"before one of {latest} has its first value at {first:,.0f}"
+        )
+    grids = (sorted({min(max(step, first), last) for step in steps}) for _, steps in runs)
+    return min(grids, key=len)
 
 
-def _by_seed(line: Line, values: np.ndarray) -> dict[int, float]:
-    """Runs that repeat a seed count as one, since they are not independent."""
-    return {seed: values[np.equal(line.seeds, seed)].mean() for seed in line.seeds}
+def _scores(line: Line, steps: Sequence[float]) -> dict[int, float]:
+    """Each seed's mean at these steps. Runs that repeat a seed are dependent, so count once."""
+    means = line.at(steps).mean(1)
+    return {seed: means[np.equal(line.seeds, seed)].mean() for seed in line.seeds}
 
 
-def _gain(line: Line, baseline: Line, last: float, least_decimals: int) -> str:
-    ours, theirs = _scores(line, last), _scores(baseline, last)
+def _gain(line: Line, baseline: Line, steps: Sequence[float], least_decimals: int) -> str:
+    ours, theirs = _scores(line, steps), _scores(baseline, steps)
     if not (gains := [score - theirs[seed] for seed, score in ours.items() if seed in theirs]):
         return "no seed in common"
     mean, margin = Estimate.of(gains)

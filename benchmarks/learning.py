@@ -65,7 +65,7 @@ def _finish(name: str, out: Path, jobs: int) -> None:
 
 def main(
     studies: tyro.conf.Positional[list[Name]],
-    out: Path = Path("runs/studies"),
+    out: Path = Path("studies"),
     jobs: int = 1,
     published: bool = False,
 ) -> None:

@@ -18,7 +18,7 @@ class EREBuffer[Default = Batch](PERBuffer[Default]):
     Single batches walk round k = 0..999 of K = 1000, so one update a step is also emphasized.
 
     Args:
-        alpha: Above 0, draws inside the window go by priority. `beta` needs that.
+        alpha: Above 0, draws inside the window go by priority. At 0, giving `beta` raises.
         eta: How fast the window shrinks. At 1 it never does.
         cmin: The smallest window, in transitions.
         eta_schedule: "constant" stays, "linear" rises to 1 over `anneal_steps`, and "adaptive"
@@ -67,11 +67,11 @@ class EREBuffer[Default = Batch](PERBuffer[Default]):
 
     @property
     def reward_gradient(self) -> float:
-        """The trend of recent returns, from -1 (their fastest fall) to 1 (their fastest rise)."""
+        """The trend that an "adaptive" eta follows, from -1 (returns fall fastest) to 1."""
         return self._recent.trend.gradient or 0.0
 
     def update_eta(self, episode_return: float) -> None:
-        """Add a return to the trend of an "adaptive" eta, which adds those of stored episodes."""
+        """Tell an "adaptive" eta of one more return, beside those of the stored episodes."""
         with self._guard:
             self._recent.add_return(episode_return)
 

@@ -85,7 +85,7 @@ class Saveable:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The constructor's arguments as plain values, apart from seed, placement and code."""
+        """What the buffer was built with, in the plain values of its saved file's description."""
         return dict(self._settings)
 
     def reseed(self, seed: int | None) -> None:

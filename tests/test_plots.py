@@ -161,13 +161,25 @@ def test_a_baseline_that_fits_several_lines_is_refused(capsys):
 
 
 @pytest.mark.usefixtures("figures")
-def test_a_score_does_not_depend_on_when_other_runs_were_evaluated(capsys):
+def test_a_score_does_not_depend_on_a_run_that_was_evaluated_more_often(capsys):
     runs = [
         write_run(x, 0, {10: -500, 20: -100 + n}, buffer=x) for x, n in (("ere", 0), ("per", 0.5))
     ]
     alone = table_of(runs, capsys)
     assert alone["DQN, buffer=per"] == ["1", "-300", "-100", "+0.25 (one seed)"]
-    runs.append(write_run("other", 0, {12: 0, 13: 0, 20: 0}, buffer="per-ere"))
+    runs.append(write_run("other", 0, {5: 0, 12: 0, 13: 0, 20: 0}, buffer="per-ere"))
     assert all(table_of(runs, capsys)[label] == row for label, row in alone.items())
     assert relive(f"plot ere {write_run('short', 0, {5: 0})} --table") == 2
-    assert "ends at step 5" in capsys.readouterr().err
+    assert "per-ere ends at step 5, before one of DQN, buffer=ere" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("figures")
+@pytest.mark.parametrize(
+    "steps", [(501, 1002, 1500, 2001), (1000, 2000), range(100, 2001, 100), range(700, 7001, 700)]
+)
+def test_runs_that_learn_alike_show_no_gain_whenever_they_are_evaluated(steps, capsys):
+    write_run("uniform", 0, {step: step for step in (500, 1000, 1500, 2000)}, buffer="uniform")
+    write_run("per", 0, {step: step for step in steps}, buffer="per")
+    uniform, per = table_of(["uniform", "per"], capsys).values()
+    assert uniform[1:3] == per[1:3]
+    assert per[2:] == ["2,000", "+0 (one seed)"]
