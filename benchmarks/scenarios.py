@@ -5,13 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import torch
 from filelock import FileLock
 
 from algos import Settings, load_policy, train
 from storages import ReplayBuffer
 
 CHANGE_AT = 10_000
-_TEACHER = {"seed": 99, "steps": 100_000, "eval_every": 100_000, "prefill": None, "demos": None}
+# The first uniform run of the halfcheetah study.
+_TEACHER = {"seed": 100, "steps": 300_000, "eval_every": 15_000, "learning_starts": 5000}
+_TEACHER |= {"layer_norm": False, "prefill": None, "demos": None}
 _LESSONS = 10  # episodes
 _DATASET = "teacher-v0"
 
@@ -44,15 +47,17 @@ def _record_teacher(values: dict[str, Any], dataset: Path) -> None:
     from storages.adapters import minari  # an extra that the other studies do without
 
     run = dataset.with_name("teacher")
-    result = train(Settings(**values | {"out": run, "resume": run.exists()}))
-    print(f"the teacher's return is {result['eval_return']:.0f}", flush=True)
+    if not (run / "result.json").exists():
+        train(Settings(**values | {"out": run, "resume": run.exists()}))
     policy, envs = load_policy(run), gym.make_vec(values["env"], _LESSONS)
     played = ReplayBuffer(_LESSONS * 2000, envs)
-    obs, _ = envs.reset(seed=0)
+    obs, earned = envs.reset(seed=0)[0], 0.0
+    torch.manual_seed(0)
     for _ in range(gym.spec(values["env"]).max_episode_steps):
         action, _ = policy.act(obs, explore=True)
         step = envs.step(action)
         played.add(obs, action, *step)
-        obs = step[0]
+        obs, earned = step[0], earned + step[1].mean()
+    print(f"the demonstrations' mean return is {earned:.0f}", flush=True)
     os.environ["MINARI_DATASETS_PATH"] = str(dataset.parent)
     minari.to_dataset(played, dataset.name, values["env"])

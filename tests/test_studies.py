@@ -81,6 +81,7 @@ def test_one_teacher_serves_every_run_that_asks_for_it(tmp_path, monkeypatch):
     pytest.importorskip("minari")
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     monkeypatch.setitem(scenarios._TEACHER, "steps", 20)
+    monkeypatch.delitem(scenarios._TEACHER, "learning_starts")
     for flag in "prefill", "demos":
         scenarios.train_with_teacher(TINY | {flag: "teacher", "out": tmp_path / flag}, tmp_path)
     (prefilled,) = tmp_path.glob("prefill/checkpoint/*.relive")
