@@ -30,13 +30,15 @@ _STYLES = {
     _NAMES[OURS_WITH_OUT]: {"color": "white", "edgecolor": "C0", "hatch": "////"},
 }
 _TASKS = {
+    "halfcheetah": "SAC on HalfCheetah",
+    "demonstrations": "SAC on HalfCheetah, with ten episodes of a teacher",
     "hopper": "SAC on Hopper",
     "lunarlander": "DQN on LunarLander",
     "change": "SAC on a pendulum whose motor reverses",
 }
 _COLORS = {"uniform": "0.45", "PER + ERE, constant": "C0", "PER": "C1"}
 _COLORS |= {"PER + ERE, adaptive": "C9", "ERE, constant": "C2", "ERE, linear": "C4"}
-_COLORS |= {"ERE, adaptive": "C3"}
+_COLORS |= {"ERE, adaptive": "C3", "neither": "0.45", "--prefill": "C1", "--demos": "C0"}
 _HEADLINE = {"uniform": "uniform replay", "PER + ERE, constant": "relive's PER + ERE"}
 
 
@@ -88,7 +90,8 @@ def main() -> None:
     _draw_speed()
     _draw_learning("learning.png", ["change"], _HEADLINE)
     _draw_learning("tasks.png", ["hopper", "lunarlander"])
-    _draw_learning("change.png", ["change"])
+    for name in "halfcheetah", "change", "demonstrations":
+        _draw_learning(f"{name}.png", [name])
 
 
 if __name__ == "__main__":

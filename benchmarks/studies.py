@@ -80,7 +80,7 @@ _ERE = {f"ERE, {name}": _buffer("ere", name) for name in ("linear", "adaptive")}
 STUDIES = {
     "halfcheetah": Study(
         _MUJOCO | {"env": "HalfCheetah-v5", "steps": 300_000, "eval_every": 15_000},
-        _PLAIN | _ERE | _BOTH,
+        _PLAIN | _ERE | {"PER + ERE, constant": _buffer("per-ere", "constant")},
         also=(("steps to uniform's last return", _steps_to_final_return),),
     ),
     "hopper": Study(
