@@ -27,6 +27,8 @@ class Nested(gym.Env):
         )
 
     def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.observation_space.seed(seed)
         return self.observation_space.sample(), {}
 
     def step(self, action):
@@ -38,7 +40,7 @@ class Nested(gym.Env):
 def test_nested_spaces_come_back_as_they_went_in(num_envs, placement):
     envs = gym.vector.SyncVectorEnv([Nested] * num_envs, autoreset_mode="SameStep")
     buffer = ReplayBuffer(10, envs, **placement)
-    obs, _ = envs.reset()
+    obs, _ = envs.reset(seed=0)  # a final leaf that by chance is the reset one holds its step back
     buffer.add(obs, np.zeros(num_envs, int), *envs.step(np.zeros(num_envs, int)))
     batch, final = buffer.get(range(num_envs)), envs.envs[-1].final
     assert_same(batch.obs, torch.utils._pytree.tree_map(torch.as_tensor, obs))
