@@ -158,7 +158,9 @@ class EpisodeBuffer:
         step = self._cast_all(values, self._fields, None)
         self._open_writer().extend(1, [step], {})
         defaults = self._files.slots.defaults
-        return self._memory(*(values.get(name, defaults[name].copy()) for name in self._fields))
+        return self._memory(
+            *[values[name] if name in values else defaults[name].copy() for name in self._fields]
+        )
 
     def store_batch(self, /, **values: Any) -> None:
         """Add a step to each open episode, from `[batch_size, ...]` values."""
@@ -316,9 +318,10 @@ class EpisodeBuffer:
         """`[count, ...]` copies of the values. Without a count they have no batch axis yet."""
         datasets.chosen("the step", values, allowed)
         given = {name: value for name, value in values.items() if value is not None}
+        fields = self._files.fields
         if count is None:
-            return {n: shapes.fit(self._field(n), value, ())[None] for n, value in given.items()}
-        return {n: shapes.fit(self._field(n), value, (count,)) for n, value in given.items()}
+            return {n: shapes.fit(fields[n], value, ())[None] for n, value in given.items()}
+        return {n: shapes.fit(fields[n], value, (count,)) for n, value in given.items()}
 
     def _field(self, name: str) -> Field:
         return datasets.chosen("the episode", [name], self._files.fields)[name]

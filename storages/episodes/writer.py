@@ -31,9 +31,9 @@ def _in_turn[**Arguments](
 
     @functools.wraps(method)
     def wait_and_call(self: Writer, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
-        self.check_open()  # a fork may have copied a taken turn, which nobody would end
+        self._check_process()  # a fork may have copied a taken turn, which nobody would end
         with self._turn:
-            self.check_open()
+            self._check_lock()
             method(self, *args, **kwargs)
 
     return wait_and_call
@@ -70,13 +70,8 @@ class Writer:
 
     def check_open(self) -> None:
         """Refuse to write after `close`, or in the child of a fork."""
-        if self._process != os.getpid():
-            raise ValueError(
-                f"{self._path} is read-only in a forked process, since it has one writer; "
-                "send the episodes to that one, or give each process a store of its own"
-            )
-        if not self.is_open:
-            raise ValueError(f"{self._path} was closed, so it is read-only")
+        self._check_process()
+        self._check_lock()
 
     @_in_turn
     def append(self, values: Values, length: int) -> None:
@@ -173,6 +168,17 @@ class Writer:
             self._store_draft(thread)
         self.flush()
         self._lock.release()
+
+    def _check_process(self) -> None:
+        if self._process != os.getpid():
+            raise ValueError(
+                f"{self._path} is read-only in a forked process, since it has one writer; "
+                "send the episodes to that one, or give each process a store of its own"
+            )
+
+    def _check_lock(self) -> None:
+        if not self._lock.is_locked:
+            raise ValueError(f"{self._path} was closed, so it is read-only")
 
     def _check_room(self, count: int) -> None:
         about = self.slots.description
