@@ -2,8 +2,12 @@
 
 import _thread
 import os
+import signal
 import threading
 import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +15,7 @@ import numpy as np
 from storages import checks
 from storages.native.intrinsics import Random
 
+_SIGNALS = signal.valid_signals()
 _guards: weakref.WeakValueDictionary[int, Guard] = weakref.WeakValueDictionary()
 _forking = threading.local()
 _RLock: Any = _thread.RLock  # it knows its owner; its stub hides that, and calls it final
@@ -58,6 +63,19 @@ class Guard(Lock):
         """Go on with random numbers of this child's own, which still follow from the seed."""
         bits = self.random.bit_generator
         bits.state = np.random.PCG64([*bits.state["state"].values(), child]).state
+
+
+@contextmanager
+def signals_postponed() -> Iterator[None]:
+    """Run the handlers of signals only after the block, for code that they must not break into."""
+    is_main = threading.current_thread() is threading.main_thread()
+    with ExitStack() as postponed, ExitStack() as handlers:
+        postpone: Callable[..., object] = postponed.callback
+        for number in _SIGNALS if is_main else ():
+            if callable(handler := signal.getsignal(number)):
+                handlers.callback(signal.signal, number, handler)
+                signal.signal(number, partial(postpone, handler))
+        yield
 
 
 def _before_fork() -> None:

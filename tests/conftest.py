@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 import torch
@@ -61,6 +62,14 @@ def placement(request, tmp_path, monkeypatch):
         "cuda delivery": {"device": "cuda"},
         "cuda storage": {"device": "cuda", "storage_device": "cuda"},
     }.get(request.param, {})
+
+
+@pytest.fixture
+def ctrl_c():
+    """A shell's background job starts with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

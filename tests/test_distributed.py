@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import signal
 import threading
 import time
 
@@ -17,6 +18,7 @@ from storages import EREBuffer, PERBuffer, ReplayBuffer, Sequences, Transitions 
 from storages.distributed import RateLimit, ShardedBuffer, connect  # noqa: E402
 from tests.helpers import fits  # noqa: E402
 from tests.items import assert_same_items, key_of  # noqa: E402
+from tests.test_signals import signalled  # noqa: E402
 from tests.world import World  # noqa: E402
 
 PLAIN = {"num_proc": 1, "autoreset": "disabled", "gamma": 1.0, "seed": 0}
@@ -217,6 +219,22 @@ def test_bad_input_raises_for_the_side_that_gave_it(unequal):
         add_steps(writer, 5, 6)
     buffer.sync()
     assert len(buffer) == 60
+
+
+def test_the_learner_goes_on_after_ctrl_c_in_any_of_pythons_locks(unequal, ctrl_c):
+    def learn(buffer):
+        buffer.sample(4)
+        buffer.sync()
+
+    buffer, press = unequal[0], functools.partial(signal.raise_signal, signal.SIGINT)
+    for moment in itertools.count():
+        if not signalled(learn, buffer, moment, press, within=threading.__file__):
+            break
+        thread = threading.Thread(target=learn, args=[buffer], daemon=True)
+        thread.start()
+        thread.join(60)
+        assert not thread.is_alive(), f"a lock stayed taken at moment {moment}"
+    assert moment > 0
 
 
 def test_on_a_cluster_a_shard_asks_for_a_cpu_and_stays_off_a_head_without_one(monkeypatch):

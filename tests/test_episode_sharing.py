@@ -65,14 +65,6 @@ def at_each_call(action):
         sys.setprofile(None)
 
 
-@pytest.fixture
-def ctrl_c():
-    """A shell's background job starts with Ctrl-C ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 def is_interrupted(call, moment, interrupt=None):
     """Whether `call` gets as far as that moment, at which Ctrl-C or `interrupt` comes."""
     moments = itertools.count()

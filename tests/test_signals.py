@@ -21,11 +21,11 @@ from tests.helpers import count_up, make
 PACKAGE = str(Path(storages.__file__).parent)
 
 
-def signalled(call, buffer, moment, handler):
+def signalled(call, buffer, moment, handler, within=PACKAGE):
     """Make the call, with the handler run at its n-th moment. Returns whether it has that many."""
 
     def profile(frame, event, _):  # Python handles signals at these two events
-        inside = frame.f_code.co_filename.startswith(PACKAGE)
+        inside = frame.f_code.co_filename.startswith(within)
         if inside and event in ("call", "c_return") and next(moments) == moment:
             handler()
 

@@ -3,9 +3,10 @@
 import math
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -22,12 +23,14 @@ from storages.distributed.shard import Shard
 from storages.distributed.writer import Writer
 from storages.files.archive import FilePath
 from storages.samplers.sampler import NONE_ACCEPTED, NothingToDraw
-from storages.sharing import Lock
+from storages.sharing import Lock, signals_postponed
 from storages.source import Source, as_errors, as_item_ids
 
 _FETCH_BYTES = 16 << 20  # larger messages are no faster
 _MAX_QUEUED_UPDATES = 256
 _POLL_SECONDS = 0.005
+
+type _Wait[Result] = Callable[[], Result]  # to be called once
 
 
 class _Wish(NamedTuple):
@@ -115,11 +118,11 @@ class ShardedBuffer[Default = Batch](Source[Default]):
 
         self._lock, self._thread = Lock(), ThreadPoolExecutor(1, "relive-prefetch")
         self._ready: deque[Maker] = deque()
-        self._coming: Future[list[Maker]] | None = None
+        self._coming: _Wait[list[Maker]] | None = None
         self._next_wish: _Wish | None = None  # that `_ready[0]` would answer
         self._num_sampled, self._is_closed, self._folder = 0, False, folder
         try:
-            self._thread.submit(self._fetcher.exchange, patience=self._timeout).result()
+            self._submit(self._fetcher.exchange, (), self._timeout)()
             if not all(link.is_up for link in self._links):
                 raise TimeoutError(f"a shard failed, or found no free CPU, within {timeout:g} s")
         except BaseException:
@@ -212,13 +215,17 @@ class ShardedBuffer[Default = Batch](Source[Default]):
     def _schedules(self) -> dict[str, float]:
         return {name: self._fetcher.schedules.get(name, 0.0) for name in self._model._schedules()}
 
-    def _submit(self, call: Any, *arguments: Any) -> Future[Any]:
+    def _submit[Result](self, call: Callable[..., Result], *arguments: Any) -> _Wait[Result]:
+        """Ctrl-C could leave a lock of the pool or of a future taken, but none of this queue."""
         if self._is_closed:
             raise ValueError("the buffer is closed")
-        return self._thread.submit(call, *arguments)
+        done: SimpleQueue[Future[Result]] = SimpleQueue()
+        with signals_postponed():
+            self._thread.submit(call, *arguments).add_done_callback(done.put)
+        return lambda: done.get().result()
 
     def _exchange(self) -> None:
-        self._submit(self._fetcher.exchange).result()
+        self._submit(self._fetcher.exchange)()
 
     def _sample(self, batch_size: int, view: Any, k: int, num_batches: int, out: Any = None) -> Any:
         """With a rate limit it waits for inserts, and so also for a first item."""
@@ -249,7 +256,7 @@ class ShardedBuffer[Default = Batch](Source[Default]):
 
     def _refill(self, wish: _Wish, deadline: float) -> None:
         coming, self._coming = self._coming, None
-        self._ready += (coming or self._fetch(wish)).result()
+        self._ready += (coming or self._fetch(wish))()
         if self._ready and self._prefetch:
             self._coming = self._fetch(wish.later(len(self._ready)))
         elif not self._ready and not coming:
@@ -258,7 +265,7 @@ class ShardedBuffer[Default = Batch](Source[Default]):
                 raise NothingToDraw(NONE_ACCEPTED if self.num_items else empty)
             self._pause(deadline, "no shard had anything to draw")
 
-    def _fetch(self, wish: _Wish) -> Future[list[Maker]]:
+    def _fetch(self, wish: _Wish) -> _Wait[list[Maker]]:
         fitting = _FETCH_BYTES // (self._fetcher.item_bytes * wish.batch_size or _FETCH_BYTES)
         ahead = range(wish.k, wish.k + max(1, min(self._prefetch, fitting)))
         rounds = tuple((k % wish.num_batches, wish.num_batches) for k in ahead)
@@ -268,7 +275,7 @@ class ShardedBuffer[Default = Batch](Source[Default]):
         coming, self._coming = self._coming, None
         self._ready.clear()
         if coming:
-            coming.result()  # it may hold the error of an update
+            coming()  # it may hold the error of an update
 
     def _pause(self, deadline: float, reason: str) -> None:
         if time.monotonic() > deadline:

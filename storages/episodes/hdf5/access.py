@@ -1,13 +1,14 @@
-"""Opening an HDF5 file for one read or one change. No handle stays open, so a fork copies none."""
+"""Opening an HDF5 file for one read or one change. No handle stays open, so a fork copies none.
+
+Signals wait meanwhile: HDF5 cannot take an exception from a `PatchedFile`, and a handler must not
+meet our lock.
+"""
 
 import io
 import os
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import h5py
@@ -16,33 +17,20 @@ import numpy as np
 from storages.episodes.arrays import NotWritten
 from storages.episodes.hdf5.journal import PatchedFile, locked
 from storages.files.archive import CheckpointError
+from storages.sharing import signals_postponed
 
 LIBVER = "v110", "v110"  # the oldest layout whose metadata has checksums
 
 _RIGHT_OF_WAY_SECONDS = 0.05
-_SIGNALS = signal.valid_signals()
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[h5py.File]:
     """The file, which no writer changes until the block ends."""
-    with _signals_postponed(), io.FileIO(path) as file, locked(file):
+    with signals_postponed(), io.FileIO(path) as file, locked(file):
         patched = PatchedFile(file)
         with _noticing_damage(path), h5py.File(patched if patched.patches else file) as opened:
             yield opened
-
-
-@contextmanager
-def _signals_postponed() -> Iterator[None]:
-    """HDF5 cannot take an exception from a `PatchedFile`, and a handler must not meet our lock."""
-    is_main = threading.current_thread() is threading.main_thread()
-    with ExitStack() as postponed, ExitStack() as handlers:
-        postpone: Callable[..., object] = postponed.callback
-        for number in _SIGNALS if is_main else ():
-            if callable(handler := signal.getsignal(number)):
-                handlers.callback(signal.signal, number, handler)
-                signal.signal(number, partial(postpone, handler))
-        yield
 
 
 @contextmanager
@@ -97,7 +85,7 @@ class SharedFile:
 
     @contextmanager
     def _writable(self) -> Iterator[io.FileIO]:
-        with _signals_postponed():
+        with signals_postponed():
             try:
                 with io.FileIO(self._path, "r+") as file:
                     if not self._is_the_same():
