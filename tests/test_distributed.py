@@ -16,6 +16,7 @@ ray = pytest.importorskip("ray")
 
 from storages import EREBuffer, PERBuffer, ReplayBuffer, Sequences, Transitions  # noqa: E402
 from storages.distributed import RateLimit, ShardedBuffer, connect  # noqa: E402
+from storages.distributed.chunks import Tray  # noqa: E402
 from tests.helpers import fits  # noqa: E402
 from tests.items import assert_same_items, key_of  # noqa: E402
 from tests.test_signals import signalled  # noqa: E402
@@ -235,6 +236,27 @@ def test_the_learner_goes_on_after_ctrl_c_in_any_of_pythons_locks(unequal, ctrl_
         thread.join(60)
         assert not thread.is_alive(), f"a lock stayed taken at moment {moment}"
     assert moment > 0
+
+
+def test_a_writer_sends_each_row_that_it_took_just_before_ctrl_c(monkeypatch):
+    def put_then_ctrl_c(*arguments):
+        put(*arguments)
+        raise KeyboardInterrupt
+
+    put = Tray.put
+    with sharded(ReplayBuffer.create_factory(100, **PLAIN), writers=1, chunk_rows=2) as buffer:
+        writer = buffer.writer(0)
+        add_steps(writer, 0, 1)
+        monkeypatch.setattr(Tray, "put", put_then_ctrl_c)
+        for t in range(1, 6):
+            with pytest.raises(KeyboardInterrupt):
+                add_steps(writer, t, t + 1)
+        monkeypatch.undo()
+        add_steps(writer, 6, 7)
+        buffer.sync()
+        batch = buffer.sample(200)
+        pairs = set(zip(batch.obs.tolist(), batch.next_obs.tolist()))
+        assert pairs == {(t, t + 1) for t in range(7)}
 
 
 def test_on_a_cluster_a_shard_asks_for_a_cpu_and_stays_off_a_head_without_one(monkeypatch):

@@ -71,8 +71,8 @@ class Writer:
                 self._tray = Tray(self._options, self._chunk_rows)
             if self._num_unsent == self._chunk_rows:  # the last call failed to send them
                 self._send()
+            self._num_unsent += 1  # first, since rows that Ctrl-C left uncounted would overflow
             self._tray.put(values, signals, info, errors)
-            self._num_unsent += 1
             if self._num_unsent == self._chunk_rows:
                 self._send()
                 self._await(MAX_UNANSWERED - 1)
