@@ -75,7 +75,8 @@ _SMALL_SAC |= {"updates_per_step": 0.5}
 _MUJOCO = _SMALL_SAC | {"num_proc": 4, "learning_starts": 5000, "eval_episodes": 10}
 _PLAIN = {"uniform": _buffer("uniform"), "PER": _buffer("per")}
 _BOTH = {f"PER + ERE, {name}": _buffer("per-ere", name) for name in ("adaptive", "constant")}
-_ERE = {f"ERE, {name}": _buffer("ere", name) for name in ("linear", "adaptive")}
+_ERE = {f"ERE, {name}": _buffer("ere", name) for name in ("constant", "linear", "adaptive")}
+_TASK_ARMS = _PLAIN | {"ERE, constant": _buffer("ere", "constant")} | _BOTH
 
 STUDIES = {
     "halfcheetah": Study(
@@ -84,18 +85,18 @@ STUDIES = {
         also=(("steps to uniform's last return", _steps_to_final_return),),
     ),
     "hopper": Study(
-        _MUJOCO | {"env": "Hopper-v5", "steps": 100_000, "eval_every": 5000}, _PLAIN | _BOTH
+        _MUJOCO | {"env": "Hopper-v5", "steps": 100_000, "eval_every": 5000}, _TASK_ARMS
     ),
     "lunarlander": Study(
         {"algorithm": "dqn", "env": "LunarLander-v3", "steps": 150_000, "hidden": (128, 128)}
         | {"num_proc": 4, "eval_every": 10_000, "eval_episodes": 10},
-        _PLAIN | _BOTH,
+        _TASK_ARMS,
     ),
     "change": Study(
         _SMALL_SAC
         | {"env": "reversing-pendulum", "steps": 4 * CHANGE_AT, "capacity": 2 * CHANGE_AT}
         | {"eval_every": 1000, "eval_episodes": 10},
-        {"uniform": _buffer("uniform"), "ERE, constant": _buffer("ere", "constant")} | _ERE | _BOTH,
+        {"uniform": _buffer("uniform")} | _ERE | _BOTH,
         train=train_in_changing_world,
         also=(("steps to recover: median (range)", _steps_to_recover),),
     ),
