@@ -88,7 +88,7 @@ def _draw_learning(file: str, studies: list[str], arms: dict[str, str] | None = 
 
 def main() -> None:
     _draw_speed()
-    _draw_learning("learning.png", ["change"], _HEADLINE)
+    _draw_learning("learning.png", ["halfcheetah"], _HEADLINE)
     _draw_learning("tasks.png", ["hopper", "lunarlander"])
     for name in "halfcheetah", "change", "demonstrations":
         _draw_learning(f"{name}.png", [name])
