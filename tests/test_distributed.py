@@ -19,7 +19,7 @@ from storages.distributed import RateLimit, ShardedBuffer, connect  # noqa: E402
 from storages.distributed.chunks import Tray  # noqa: E402
 from tests.helpers import fits  # noqa: E402
 from tests.items import assert_same_items, key_of  # noqa: E402
-from tests.test_signals import signalled  # noqa: E402
+from tests.test_signals import PACKAGE, signalled  # noqa: E402
 from tests.world import World  # noqa: E402
 
 PLAIN = {"num_proc": 1, "autoreset": "disabled", "gamma": 1.0, "seed": 0}
@@ -236,6 +236,21 @@ def test_the_learner_goes_on_after_ctrl_c_in_any_of_pythons_locks(unequal, ctrl_
         thread.join(60)
         assert not thread.is_alive(), f"a lock stayed taken at moment {moment}"
     assert moment > 0
+
+
+def test_ctrl_c_in_a_flush_loses_no_step_and_leaves_none_of_rays_locks_taken(ctrl_c):
+    press = functools.partial(signal.raise_signal, signal.SIGINT)
+    within = PACKAGE + "/distributed", ray._private.worker.__file__
+    with sharded(ReplayBuffer.create_factory(10_000, **PLAIN), writers=1) as buffer:
+        writer = buffer.writer(0)
+        add_steps(writer, 0, 1)
+        for moment in itertools.count():
+            writer.add([moment + 1.0], [0], [moment + 2.0], [1.0], [False], [False])
+            if not signalled(type(writer).flush, writer, moment, press, within):
+                break
+            assert not ray._private.worker.global_worker.lock._is_owned()
+        buffer.sync()
+        assert moment > 0 and len(buffer) == moment + 2
 
 
 def test_a_writer_sends_each_row_that_it_took_just_before_ctrl_c(monkeypatch):

@@ -2,11 +2,13 @@
 
 import ipaddress
 import logging
+import math
 import os
 import secrets
 import signal
 import socket
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -17,6 +19,9 @@ import ray
 from ray import _raylet
 from ray._private import node, ray_constants
 
+from storages.sharing import signals_postponed
+
+_SPELL_SECONDS = 0.1
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes the node loopback
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -142,11 +147,21 @@ def reservation() -> dict[str, Any]:
     return {"num_cpus": 1, "scheduling_strategy": "SPREAD"}
 
 
-def result(reply: Any, timeout: float | None = None) -> Any:
-    """`ray.get`, but a fault in the caller's input is raised as itself, with no remote trace."""
-    try:
-        return ray.get(reply, timeout=timeout)
-    except ray.exceptions.RayTaskError as error:
-        if isinstance(error.cause, ValueError | OSError | MemoryError):
-            raise error.cause from None
-        raise
+def result(reply: Any, timeout: float = math.inf) -> Any:
+    """`ray.get`, but a fault in the caller's input is raised as itself, with no remote trace.
+
+    It waits in spells, with signals only between them: Ctrl-C could leave a lock of Ray's taken.
+    """
+    deadline = time.monotonic() + timeout
+    while True:
+        left = max(0.0, deadline - time.monotonic())
+        try:
+            with signals_postponed():
+                return ray.get(reply, timeout=min(left, _SPELL_SECONDS))
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, ValueError | OSError | MemoryError):
+                raise error.cause from None
+            raise
+        except ray.exceptions.GetTimeoutError:
+            if left <= _SPELL_SECONDS:
+                raise

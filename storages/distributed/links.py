@@ -1,7 +1,6 @@
 """The learner's line to each shard, which notices when the shard dies and when it is back."""
 
 import logging
-import math
 import time
 from typing import Any
 
@@ -42,7 +41,7 @@ class Link:
         wait = max(0.0, deadline - time.monotonic()) if was_up else 0.0
         message, self._message = self._message, None
         try:
-            reply = result(message, None if wait == math.inf else wait)
+            reply = result(message, wait)
         except (GetTimeoutError, RayActorError) as error:
             if isinstance(error, GetTimeoutError):
                 self._message = message

@@ -8,7 +8,7 @@ from typing import Any
 from storages.distributed.chunks import Tray
 from storages.distributed.cluster import result
 from storages.distributed.messages import Chunk, Position, in_pieces
-from storages.sharing import Lock
+from storages.sharing import Lock, signals_postponed
 
 MAX_UNANSWERED = 2  # chunks on their way, for each writer
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.1
@@ -94,14 +94,17 @@ class Writer:
             self._await(0, obeys_limit=False)
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        return self._receive.remote(*in_pieces(method, *arguments))
+        with signals_postponed():  # Ctrl-C could leave a lock of Ray's taken
+            return self._receive.remote(*in_pieces(method, *arguments))
 
     def _send(self, then_cut: bool = False) -> None:
-        self._position = (self._position or result(self._call("open", self._index))).following()
-        steps = None if self._tray is None else self._tray.pack()
-        self._num_unsent = 0
-        chunk = Chunk(self._index, self._position, steps, then_cut)
-        self._unanswered.append(self._call("write", chunk))
+        last = self._position or result(self._call("open", self._index))
+        with signals_postponed():  # rows that have left the tray must reach the shard
+            self._position = last.following()
+            steps = None if self._tray is None else self._tray.pack()
+            self._num_unsent = 0
+            chunk = Chunk(self._index, self._position, steps, then_cut)
+            self._unanswered.append(self._call("write", chunk))
 
     def _await(self, most_unanswered: int, obeys_limit: bool = True) -> None:
         while len(self._unanswered) > most_unanswered:

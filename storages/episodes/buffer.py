@@ -296,7 +296,7 @@ class EpisodeBuffer:
 
     def _open_writer(self) -> Writer:
         if not (writer := self._writer):
-            raise ValueError(f"{self.path} is open read-only")
+            raise ValueError(f"{self.path} is open read-only, or was closed")
         writer.check_open()
         return writer
 
