@@ -39,6 +39,7 @@ _TASKS = {
 _COLORS = {"uniform": "0.45", "PER + ERE, constant": "C0", "PER": "C1"}
 _COLORS |= {"PER + ERE, adaptive": "C9", "ERE, constant": "C2", "ERE, linear": "C4"}
 _COLORS |= {"ERE, adaptive": "C3", "neither": "0.45", "--prefill": "C1", "--demos": "C0"}
+_COLORS |= {"PER + ERE, eta 0.994": "C9"}
 _HEADLINE = {"uniform": "uniform replay", "PER + ERE, constant": "relive's PER + ERE"}
 
 

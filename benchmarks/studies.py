@@ -81,7 +81,10 @@ _TASK_ARMS = _PLAIN | {"ERE, constant": _buffer("ere", "constant")} | _BOTH
 STUDIES = {
     "halfcheetah": Study(
         _MUJOCO | {"env": "HalfCheetah-v5", "steps": 300_000, "eval_every": 15_000},
-        _PLAIN | _ERE | {"PER + ERE, constant": _buffer("per-ere", "constant")},
+        _PLAIN
+        | _ERE
+        | {"PER + ERE, constant": _buffer("per-ere", "constant")}
+        | {"PER + ERE, eta 0.994": _buffer("per-ere", "constant") | {"eta": 0.994}},
         also=(("steps to uniform's last return", _steps_to_final_return),),
     ),
     "hopper": Study(
