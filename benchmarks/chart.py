@@ -35,11 +35,13 @@ _TASKS = {
     "hopper": "SAC on Hopper",
     "lunarlander": "DQN on LunarLander",
     "change": "SAC on a pendulum whose motor reverses",
+    "cartpole-memory": "DQN on CartPole, without velocities",
+    "pendulum-memory": "SAC on Pendulum, without velocities",
 }
 _COLORS = {"uniform": "0.45", "PER + ERE, constant": "C0", "PER": "C1"}
 _COLORS |= {"PER + ERE, adaptive": "C9", "ERE, constant": "C2", "ERE, linear": "C4"}
 _COLORS |= {"ERE, adaptive": "C3", "neither": "0.45", "--prefill": "C1", "--demos": "C0"}
-_COLORS |= {"PER + ERE, eta 0.994": "C9"}
+_COLORS |= {"PER + ERE, eta 0.994": "C9", "feed-forward": "0.45", "recurrent": "C0"}
 _HEADLINE = {"uniform": "uniform replay", "PER + ERE, constant": "relive's PER + ERE"}
 
 
@@ -91,6 +93,7 @@ def main() -> None:
     _draw_speed()
     _draw_learning("learning.png", ["halfcheetah"], _HEADLINE)
     _draw_learning("tasks.png", ["hopper", "lunarlander"])
+    _draw_learning("memory.png", ["cartpole-memory", "pendulum-memory"])
     for name in "halfcheetah", "change", "demonstrations":
         _draw_learning(f"{name}.png", [name])
 
